@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from app.model.matmul import product
+from app.model.matmul import product, weight_gradient
 
 # Logits in one chunk. A GPU needs larger chunks to keep its matrix units busy.
 _CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
@@ -75,7 +75,7 @@ class _SummedLoss(torch.autograd.Function):
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         total = hidden.new_zeros((), dtype=torch.float32)
         d_hidden = torch.empty_like(hidden)
-        d_weight = torch.zeros_like(weight, dtype=torch.float32)
+        d_weight: Tensor | None = None
         d_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
         hidden, weight = hidden.to(dtype), weight.to(dtype)
 
@@ -92,10 +92,12 @@ class _SummedLoss(torch.autograd.Function):
                 d_bias += d_logits.sum(dim=0)
             d_logits = d_logits.to(dtype)
             d_hidden[rows] = product(d_logits, weight.T)
-            if dtype is torch.float32:
-                d_weight.addmm_(d_logits.T, hidden[rows])
-            else:
-                d_weight += d_logits.T @ hidden[rows]
+            if ctx.needs_input_grad[1]:
+                part = weight_gradient(d_logits, hidden[rows], weight)
+                d_weight = part.float() if d_weight is None else d_weight.add_(part)
+                del part
+        if d_weight is None and ctx.needs_input_grad[1]:
+            d_weight = torch.zeros_like(weight, dtype=torch.float32)
         ctx.save_for_backward(d_hidden, d_weight, d_bias)
         return total
 

@@ -27,23 +27,38 @@ def prefers_onednn() -> bool:
     )
 
 
-def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear(left, right, bias)`, for use where autograd is off."""
-    if (
+def _pays(left: Tensor, right: Tensor, work: int) -> bool:
+    return (
         left.is_cpu
         and left.dtype is right.dtype is torch.float32
         and not torch.is_autocast_enabled("cpu")
-        and left.numel() * len(right) >= _LEAST_WORK
+        and work >= _LEAST_WORK
         and prefers_onednn()
-    ):
+    )
+
+
+def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear(left, right, bias)`, for use where autograd is off."""
+    if _pays(left, right, left.numel() * len(right)):
         return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
     return F.linear(left, right, bias)
 
 
-# An operator of its own, which torch.compile leaves as it is.
+def weight_gradient(grad: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
+    """`grad.T @ inputs`, for use where autograd is off. `weight` gives the result's shape."""
+    if _pays(grad, inputs, len(grad) * weight.numel()):
+        return torch.ops.aten.mkldnn_linear_backward_weights(grad.to_mkldnn(), inputs.to_mkldnn(), weight, False)[0]
+    return grad.T @ inputs
+
+
+# Operators of their own, which torch.compile leaves as they are.
 @torch.library.custom_op("spanloom::linear", mutates_args=())
 def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return product(inputs, weight, bias)
+
+
+_weight_gradient = torch.library.custom_op("spanloom::weight_gradient", weight_gradient, mutates_args=())
+_weight_gradient.register_fake(lambda grad, inputs, weight: weight.new_empty(weight.shape))
 
 
 def _shape(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -60,7 +75,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     wanted = (*ctx.needs_input_grad, False)
     return (
         _linear(grad, weight.T, None) if wanted[0] else None,
-        grad_rows.T @ rows if wanted[1] else None,  # oneDNN would first copy the transposed operand
+        _weight_gradient(grad_rows, rows, weight) if wanted[1] else None,
         grad_rows.sum(dim=0) if wanted[2] else None,
     )
 
