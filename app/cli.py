@@ -1,7 +1,9 @@
 """What the commands share: Hydra composes the config, and a user's mistake ends without a traceback."""
 
 import difflib
+import os
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from pathlib import Path
@@ -54,6 +56,8 @@ def run(command: Callable[[Config], Any], config_name: str) -> None:
             _separate_sweep_jobs(composed)
             return command(to_config(composed))
         except UserError as error:
+            # Under another launcher each rank meets the same mistake. The first to say so ends the others.
+            time.sleep(min(2 * int(os.environ.get("LOCAL_RANK", 0)), 10))
             print(f"Error: {printable(str(error))}", file=sys.stderr)
             failures.append(error)  # the other jobs of a sweep still run
             return None

@@ -80,6 +80,17 @@ class ModelConfig:
     random_init: bool = False
     config: dict[str, Any] = field(default_factory=dict)
     head: Head = Head.chunked
+    add_tokens: list[str] | None = None
+
+
+@dataclass
+class LoraConfig:
+    rank: int | None = None
+    alpha: float | None = None
+    dropout: float = 0.0
+    targets: list[str] | None = None
+    train_tokens: bool | None = None
+    merge: bool = True
 
 
 @dataclass
@@ -169,11 +180,17 @@ class ParallelConfig:
     dp: int | None = None
     cp: int = 1
     shard: bool = False
+    shard_within_machine: bool = False
+    machines: int | None = None
+    machine_rank: int | None = None
+    address: str | None = None
+    timeout: int = 1800
 
 
 @dataclass
 class ObjectiveConfig:
     name: Objective = Objective.sft
+    balance_weight: float = 0.0
 
 
 @dataclass
@@ -203,6 +220,15 @@ class TrainConfig:
     compile: bool = False
     eval_every: int | None = None
     show_answers: int = 1
+    dry_run: bool = False
+
+
+@dataclass
+class CheckpointConfig:
+    every: int | None = 500
+    keep: int = 2
+    keep_best: bool = False
+    background: bool = True
 
 
 @dataclass
@@ -227,11 +253,13 @@ class Config:
     version: int = CONFIG_VERSION
     output_dir: str = "${hydra:runtime.output_dir}"
     model: ModelConfig = field(default_factory=ModelConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
     dataset: DatasetConfig = field(default_factory=DatasetConfig)
     collator: CollatorConfig = field(default_factory=CollatorConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     logger: LoggerConfig = field(default_factory=LoggerConfig)
     preview: PreviewConfig = field(default_factory=PreviewConfig)

@@ -11,6 +11,13 @@ class UserError(Exception):
     """A mistake that the user can mend. The message names the cause and the fix; no traceback is shown."""
 
 
+class Stopped(SystemExit):
+    """A signal ended the job in good order. It ends a sweep too."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(128 + signal)
+
+
 def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text)
 

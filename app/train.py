@@ -10,7 +10,7 @@ from app.config import Config
 
 
 def main(config: Config) -> float | None:
-    from app.training.job import run_job  # imports torch, which a mistake in the config need not wait for
+    from app.training.start import run_job  # imports torch, which a mistake in the config need not wait for
 
     hydra = HydraConfig.get()
     if hydra.mode is not RunMode.MULTIRUN:

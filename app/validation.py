@@ -13,6 +13,8 @@ from app.config import (
     Layout,
     Logger,
     LoggerConfig,
+    LoraConfig,
+    ParallelConfig,
     Rendering,
     Schedule,
 )
@@ -24,6 +26,13 @@ _LEAST = {
     "collator.pad_to_multiple": 1,
     "parallel.dp": 1,
     "parallel.cp": 1,
+    "parallel.machines": 1,
+    "parallel.machine_rank": 0,
+    "parallel.timeout": 1,
+    "lora.rank": 1,
+    "objective.balance_weight": 0,
+    "checkpoint.every": 1,
+    "checkpoint.keep": 1,
     "optimizer.lr": 0,
     "optimizer.eps": 0,
     "optimizer.weight_decay": 0,
@@ -56,6 +65,8 @@ def validate(config: Config) -> None:
     validate_dataset(config.dataset)
     _check_batching(config)
     _check_optimizer(config)
+    _check_parallel(config.parallel)
+    _check_lora(config)
     if config.logger.name is Logger.local and config.logger != LoggerConfig():
         raise UserError("The logger.* settings are for Weights & Biases. Add logger=wandb, or remove them.")
     dataset = config.dataset
@@ -64,6 +75,12 @@ def validate(config: Config) -> None:
             "train.eval_every is set, but nothing is held out. Set dataset.eval_split or "
             "dataset.eval_path, or train.eval_every=null."
         )
+    if config.checkpoint.keep_best and not config.train.eval_every:
+        raise UserError(
+            "checkpoint.keep_best chooses among evaluations. Add train.eval_every=100, or another interval."
+        )
+    if not all(token.strip() for token in config.model.add_tokens or ()):
+        raise UserError("model.add_tokens holds an empty token. Remove it.")
 
 
 def validate_dataset(dataset: DatasetConfig) -> None:
@@ -149,3 +166,27 @@ def _check_optimizer(config: Config) -> None:
         raise UserError("optimizer.max_grad_norm must be positive. To turn clipping off, set it to null.")
     if optimizer.schedule is Schedule.constant and optimizer.min_lr_ratio:
         raise UserError("A constant rate has no floor. Add optimizer.min_lr_ratio=0.")
+
+
+def _check_parallel(parallel: ParallelConfig) -> None:
+    if parallel.shard_within_machine and not parallel.shard:
+        raise UserError("parallel.shard_within_machine says how to shard. Add parallel.shard=true.")
+    if parallel.machine_rank is not None and parallel.machine_rank >= (parallel.machines or 1):
+        raise UserError(
+            f"parallel.machine_rank counts from 0, and is {parallel.machine_rank}. "
+            f"Lower it, or add parallel.machines={parallel.machine_rank + 1}."
+        )
+
+
+def _check_lora(config: Config) -> None:
+    lora = config.lora
+    if lora.rank is None and lora != LoraConfig():
+        raise UserError("The lora.* settings need a rank. Add lora.rank=16, or remove them.")
+    if lora.alpha is not None and not 0 < lora.alpha < math.inf:
+        raise UserError(f"lora.alpha is {lora.alpha}. Set it to a positive number.")
+    if not 0 <= lora.dropout < 1:
+        raise UserError(f"lora.dropout is {lora.dropout}. Set it to 0 or more, and below 1.")
+    if lora.targets == []:
+        raise UserError("lora.targets is empty. For every linear layer, add lora.targets=null.")
+    if lora.rank is not None and config.model.random_init and not lora.merge:
+        raise UserError("An adapter is of no use without the random weights under it. Add lora.merge=true.")

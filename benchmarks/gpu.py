@@ -1,4 +1,4 @@
-"""python -m benchmarks.gpu: Qwen3-shaped models with random weights on one GPU, beside TRL. Needs no network."""
+"""python -m benchmarks.gpu: models with random weights on one GPU, beside TRL. Needs no network."""
 
 import argparse
 import importlib.util
@@ -9,38 +9,36 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
+from benchmarks.models import SHAPES, save_model
 from benchmarks.runs import Trial, loss_gap
-from benchmarks.workloads import WORDS, Workload, dataset_settings, full_row, short_chat, tool_request
+from benchmarks.workloads import Workload, dataset_settings, full_row, short_chat, tool_request
 
 H100_FLOPS = 989e12  # dense bf16, SXM
+NEMO_LORA_RATE = 12_473  # tokens/s for Llama 3 8B on one H100
 LOSS_TOLERANCE = 0.05  # bf16
-_QWEN3 = {"num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8, "vocab_size": 151936}
-SHAPES = {
-    "0.6B": _QWEN3 | {"hidden_size": 1024, "intermediate_size": 3072},
-    "1.7B": _QWEN3 | {"hidden_size": 2048, "intermediate_size": 6144},
-}
 # Each workload, with the samples in one of the baseline's batches.
 CHAT = ("plain chat", Workload(64, 16384, short_chat), 32)
 TOOLS = ("tool requests", Workload(32, 16384, tool_request), 8)
 ROWS = ("4,096-token rows", Workload(4, 16384, full_row, max_length=4096), 2)
-CASES = {"0.6B": [CHAT, TOOLS], "1.7B": [CHAT, ROWS]}
+CASES = {"Qwen3-0.6B": [CHAT, TOOLS], "Qwen3-1.7B": [CHAT, ROWS]}
 _TINY = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 64}
 _TINY |= {"hidden_size": 32, "intermediate_size": 32}
 
 
-def save_model(folder: Path, shape: dict[str, int]) -> None:
-    vocabulary = ["<unk>", "<|im_start|>", "<|im_end|>", "system", "user", "assistant", *WORDS]
-    backend = Tokenizer(models.WordLevel({word: at for at, word in enumerate(vocabulary)}, "<unk>"))
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    backend.add_special_tokens(vocabulary[:3])
-    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", pad_token="<unk>").save_pretrained(folder)
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        config = Qwen3Config(**shape, head_dim=128, tie_word_embeddings=True)
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    torch.cuda.empty_cache()
+def lora_row(size: str, steps: int, peak_flops: float, overrides: list[str]) -> None:
+    """Alone: its yardstick is a published figure. Without the weights' gradients, a step needs a third less."""
+    with tempfile.TemporaryDirectory() as name:
+        folder, workload = Path(name), replace(ROWS[1], max_tokens=4096)
+        save_model(folder / "model", SHAPES.get(size, _TINY))
+        dataset = dataset_settings(workload, steps, folder, None, None)
+        trial = Trial(folder, str(folder / "model"), workload, dataset, bf16=True)
+        result = trial.spanloom(steps, "lora.rank=16", "lora.merge=false", *overrides)
+        rate = statistics.median(trial.tokens(at) / s for at, s in enumerate(result.seconds))
+        flops = statistics.median(trial.needed_flops(at) * 2 / 3 / s for at, s in enumerate(result.seconds))
+    cells = [size, f"LoRA, {ROWS[0]}", f"{rate:,.0f}", f"{NEMO_LORA_RATE:,} (NeMo Automodel, published)"]
+    cells += [f"{rate / NEMO_LORA_RATE:.2f}", f"{flops / peak_flops:.0%}", f"{result.peak_bytes / 2**30:.1f}", "", ""]
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
@@ -78,6 +76,7 @@ def main() -> None:
                 cells = [size, title, *(f"{rate:,.0f}" for rate in rates), f"{rates[0] / rates[1]:.2f}"]
                 cells += [f"{flops / options.peak_flops:.0%}", *(f"{r.peak_bytes / 2**30:.1f}" for r in results)]
                 print(f"| {' | '.join(cells)} | {gaps[-1]:.0e} |", flush=True)
+    lora_row("tiny" if options.rehearse else "Llama-3-8B", options.steps, options.peak_flops, options.overrides)
     if max(gaps) > LOSS_TOLERANCE:
         sys.exit(f"The loss curves differ by more than {LOSS_TOLERANCE}.")
 

@@ -1,6 +1,7 @@
 """python -m benchmarks.memory: the memory of a long document under CP, of the loss head, and beside TRL."""
 
 import random
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +17,7 @@ from app.model.head import LogitTransform, summed_loss
 from app.training.engine import Engine
 from app.training.launch import launch
 from app.training.mesh import Mesh
+from app.training.rank import run_rank
 from benchmarks.runs import SMOLLM2, Trial
 from benchmarks.workloads import WORDS, Workload, chat, dataset_settings
 
@@ -45,7 +47,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         peaks = []
         for cp in (1, 2):
-            launch((cp, Path(name)), cp, module="benchmarks.memory_rank")
+            launch((cp, Path(name)), cp, module="benchmarks.memory")
             peaks.append(max(int(path.read_text()) for path in Path(name).glob(f"{cp}-*")) / 2**20)
         print(f"{DOCUMENT:,} tokens: {peaks[0]:.0f} MiB at CP 1, {peaks[1]:.0f} at CP 2 ({peaks[1] / peaks[0]:.2f})")
 
@@ -66,4 +68,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_rank(long_document) if sys.argv[1:] else main()

@@ -53,6 +53,7 @@ class Trial:
             "collator": {"max_tokens": workload.max_tokens},
             "optimizer": {"lr": LR, "schedule": "constant", "warmup_steps": 0},
             "parallel": {"dp": 1},
+            "checkpoint": {"every": None},
             "train": {"batch_size": workload.records, "shuffle": False, "show_answers": 0},
         }
         (folder / "trial.yaml").write_text(json.dumps(config))

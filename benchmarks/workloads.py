@@ -19,7 +19,7 @@ TEMPLATE = (
 WORDS = ["the", "of", "and", "to", "in", "is", "that", "for", "it", "with", "as", "was", "on", "are", "by", "this"]
 
 
-def _words(rng: random.Random, median: int, spread: float = 0.3) -> str:
+def words(rng: random.Random, median: int, spread: float = 0.3) -> str:
     return " ".join(rng.choices(WORDS, k=max(int(median * rng.lognormvariate(0, spread)), 1)))
 
 
@@ -29,24 +29,24 @@ def chat(*texts: str, system: str = "") -> Record:
 
 
 def short_chat(rng: random.Random) -> Record:
-    return chat(_words(rng, 60), _words(rng, 120))
+    return chat(words(rng, 60), words(rng, 120))
 
 
 def long_tailed_chat(rng: random.Random) -> Record:
-    return chat(_words(rng, 70, 0.9), _words(rng, 300, 0.8))
+    return chat(words(rng, 70, 0.9), words(rng, 300, 0.8))
 
 
 def tool_request(rng: random.Random) -> Record:
-    return chat(_words(rng, 12), _words(rng, 45), system=_words(random.Random(0), 1140, 0))
+    return chat(words(rng, 12), words(rng, 45), system=words(random.Random(0), 1140, 0))
 
 
 def agent_episode(rng: random.Random) -> Record:
-    turns = [_words(rng, size, 0.5) for _ in range(rng.randint(6, 12)) for size in (120, 65)]
-    return chat(*turns, system=_words(random.Random(0), 1330, 0))
+    turns = [words(rng, size, 0.5) for _ in range(rng.randint(6, 12)) for size in (120, 65)]
+    return chat(*turns, system=words(random.Random(0), 1330, 0))
 
 
 def full_row(rng: random.Random) -> Record:
-    return chat(_words(rng, 8, 0), _words(rng, 4050, 0))
+    return chat(words(rng, 8, 0), words(rng, 4050, 0))
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def dataset_settings(workload: Workload, steps: int, folder: Path, data: Path | 
     """One step of tiny records to warm up on, and then the workload's own."""
     rng, count = random.Random(0), 2 * steps * workload.records  # some may be too long
     warm_up = write_records(
-        folder / "warm.jsonl", (chat(_words(rng, 4), _words(rng, 8)) for _ in range(workload.records))
+        folder / "warm.jsonl", (chat(words(rng, 4), words(rng, 8)) for _ in range(workload.records))
     )
     template: str | None = TEMPLATE
     if data is None:

@@ -1,5 +1,6 @@
 """Tiny real tokenizers and models, built from nothing, and ways to run the product on them."""
 
+import copy
 import functools
 import itertools
 import json
@@ -18,6 +19,7 @@ from app import cli
 from app.batching.steps import epoch_steps
 from app.config import DatasetConfig
 from app.data.prepare import prepare_data
+from app.training.start import run_job
 
 ROOT = Path(__file__).parents[1]
 TEMPLATES = ROOT / "tests" / "templates"
@@ -49,6 +51,32 @@ FAMILIES = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
 }
 HYBRID = {"layer_types": ["conv", "full_attention"]}
+_WINDOWED = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_NO_DROPOUT = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+_SHORT = {"max_position_embeddings": 64}
+_LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+# For the table of families. None leaves out one of the usual sizes.
+OTHER_FAMILIES = {
+    "lfm2": HYBRID,
+    "qwen2": {"use_sliding_window": True, **_WINDOWED},
+    "mixtral": _EXPERTS,
+    "gemma3_text": _WINDOWED,
+    "gpt_oss": _EXPERTS | _WINDOWED,
+    "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.1, "embedding_multiplier": 3.0},
+    "cohere": {"logit_scale": 0.5},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+    "smollm3": {"no_rope_layers": [1, 0]},
+    "gpt2": _NO_DROPOUT,
+    "falcon": {"head_dim": None},
+    "mamba": {"state_size": 4},
+    "llama/yarn": {
+        "rope_parameters": {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64},
+        "max_position_embeddings": 512,
+    },
+    "llama/dynamic": _SHORT | {"rope_parameters": {"rope_type": "dynamic", "factor": 8.0}},
+    "phi3/longrope": {"original_max_position_embeddings": 64, "rope_parameters": _LONGROPE},
+}
 
 
 def template(name):
@@ -92,7 +120,9 @@ def tiny_tokenizer(name="appending", metaspace=False, wraps=None):
 
 
 def tiny_config(family, **changes):
-    return AutoConfig.for_model(family, **_SHAPE | FAMILIES.get(family, {}) | changes)
+    own = (FAMILIES | OTHER_FAMILIES).get(family, {})
+    settings = {key: value for key, value in (_SHAPE | own).items() if value is not None or key not in own}
+    return AutoConfig.for_model(family.partition("/")[0], **copy.deepcopy(settings) | changes)
 
 
 def tiny_model(family, **changes):
@@ -119,7 +149,7 @@ def reference_loss(model, samples):
 def whole_step(engine, corpus, settings):
     """The loss and computed tokens of a corpus that makes one step. Leaves its gradient on the model."""
     [(_, batches)] = engine.prefetched(corpus, epoch_steps(corpus, settings, 1))
-    return engine.backward(batches, int(corpus.supervised.sum())).tolist()
+    return engine.backward(batches, int(corpus.supervised.sum()), int(corpus.lengths.sum())).tolist()[:2]
 
 
 def pairs(corpus, indices=None):
@@ -159,6 +189,21 @@ def configure(*overrides):
     cli.register()
     with initialize_config_dir(str(cli.CONF), version_base="1.3"):
         return cli.to_config(compose("config", ["output_dir=unused", *map(str, overrides)]))
+
+
+def train(out, *overrides):
+    """A job whose ranks are real, and whose launcher is this process, which saves its imports."""
+    return run_job(configure(f"output_dir={out}", *(word for text in overrides for word in str(text).split())))
+
+
+def metrics(folder):
+    """The steps' lines and the evaluations'."""
+    lines = read_lines(folder / "metrics.jsonl")
+    return [line for line in lines if "loss" in line], [line for line in lines if "eval_loss" in line]
+
+
+def exported(folder):
+    return AutoModelForCausalLM.from_pretrained(folder).state_dict()
 
 
 def command(name, *arguments):

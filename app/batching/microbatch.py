@@ -56,9 +56,11 @@ class Targets:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    input_ids: Tensor  # [rows, width], as are the next two
+    input_ids: Tensor  # [rows, width], as are the next three
     position_ids: Tensor
     padding_mask: Tensor
+    uses: Tensor
+    """How many samples hold each token: 0 on padding, and more than 1 in a shared prefix."""
     targets: Targets
     plan: AttentionPlan
 
@@ -77,15 +79,16 @@ def _moved(value: Any, device: torch.device) -> Any:
 
 def shard(batch: Batch, cp_rank: int, cp: int, costs: Costs) -> MicroBatch:
     owner = owners(batch, cp, costs)
-    held = np.flatnonzero(owner == cp_rank)
+    held, rows = np.flatnonzero(owner == cp_rank), len(batch.input_ids)
 
     def local(array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array.ravel()[held].reshape(len(array), -1))
+        return torch.from_numpy(array.ravel()[held].reshape(rows, -1))
 
     return MicroBatch(
         input_ids=local(batch.input_ids),
         position_ids=local(batch.position_ids),
         padding_mask=local(batch.padding_mask),
+        uses=local(np.bincount(np.concatenate([held[:0], *batch.paths]), minlength=len(owner))),
         targets=_targets(batch, owner, cp_rank),
         plan=_plan(batch, owner, cp_rank, cp),
     )

@@ -2,15 +2,24 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from app.batching.packing import in_order, pack
-from app.config import DEFAULT_BATCH_SIZE, DEFAULT_ROW_TOKENS, Config, Layout
+from app.config import DEFAULT_BATCH_SIZE, DEFAULT_ROW_TOKENS, Config, Layout, TrainConfig
 from app.data.corpus import Corpus
 
 Row = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Position:
+    """A place in the data, between two steps."""
+
+    epoch: int = 1
+    steps: int = 0
+    """Taken in this epoch."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,8 @@ class Step:
     rows: tuple[Row, ...] = ()
     """The samples row by row, where the epoch was packed ahead."""
     row_tokens: int | None = None
+    after: Position = Position()
+    """Where a run goes on once it has taken this step."""
 
 
 @dataclass(frozen=True)
@@ -96,14 +107,16 @@ def _pack_ahead(corpus: Corpus, records: list[int], capacity: int) -> list[tuple
     return bundles
 
 
-def all_steps(corpus: Corpus, settings: BatchSettings) -> Iterator[Step]:
-    """Steps without end, epoch after epoch."""
-    for epoch in itertools.count(1):
-        yield from epoch_steps(corpus, settings, epoch)
+def all_steps(corpus: Corpus, settings: BatchSettings, start: Position | None = None) -> Iterator[Step]:
+    """Steps without end, epoch after epoch. Those before `start` are not gone through."""
+    start = start or Position()
+    for epoch in itertools.count(start.epoch):
+        taken = start.steps if epoch == start.epoch else 0
+        for number, step in enumerate(epoch_steps(corpus, settings, epoch)[taken:], start=taken + 1):
+            yield replace(step, after=Position(epoch, number))
 
 
-def count_steps(corpus: Corpus, config: Config) -> int:
-    if config.train.max_steps is not None:
-        return config.train.max_steps
-    settings = BatchSettings.of(config)
-    return sum(len(epoch_steps(corpus, settings, epoch + 1)) for epoch in range(config.train.epochs))
+def count_steps(corpus: Corpus, settings: BatchSettings, train: TrainConfig) -> int:
+    if train.max_steps is not None:
+        return train.max_steps
+    return sum(len(epoch_steps(corpus, settings, epoch + 1)) for epoch in range(train.epochs))

@@ -23,7 +23,7 @@ from app.data.tokenizing import RowTokenizer
 from app.messages import UserError, say, warn
 
 # Settings that leave one split's tokens as they are, or that the key holds by their contents.
-_NOT_IN_KEY = ("path", "eval_path", "eval_split", "chat_template", "cache_dir", "workers")
+NOT_IN_KEY = ("path", "eval_path", "eval_split", "chat_template", "cache_dir", "workers")
 
 
 def prepare_data(config: DatasetConfig, tokenizer: PreTrainedTokenizerBase, stop_ids: Collection[int] = ()) -> Data:
@@ -41,7 +41,7 @@ def prepare_data(config: DatasetConfig, tokenizer: PreTrainedTokenizerBase, stop
         settings = wanted.config
         source = open_source(settings, Split.parse(settings.split).name)
         fingerprint = source.fingerprint()
-        chosen = {name: value for name, value in asdict(settings).items() if name not in _NOT_IN_KEY}
+        chosen = {name: value for name, value in asdict(settings).items() if name not in NOT_IN_KEY}
         key = _digest(json.dumps([recipe, fingerprint, list(source.names), chosen], default=str))
 
         def build() -> Iterator[Chunk]:
@@ -68,12 +68,16 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
 
 
-def _recipe(tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]) -> str:
-    """All that turns records into tokens, this package's code included: a corrected mask is never stale."""
+def software() -> str:
+    """Changes with this package's code and with the libraries that tokenize."""
     code = [path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
+    return _digest(json.dumps([code, [version(name) for name in ("transformers", "tokenizers", "jinja2")]]))
+
+
+def _recipe(tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]) -> str:
+    """All that turns records into tokens, the code included: a corrected mask is never stale."""
     settings = [tokenizer.chat_template, tokenizer.special_tokens_map, stop_ids]
-    libraries = [version(name) for name in ("transformers", "tokenizers", "jinja2")]
-    return _digest(tokenizer.backend_tokenizer.to_str() + json.dumps([code, settings, libraries], default=str))
+    return _digest(tokenizer.backend_tokenizer.to_str() + json.dumps([software(), settings], default=str))
 
 
 def _report(part: Part, title: str, config: DatasetConfig) -> None:

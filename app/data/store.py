@@ -1,5 +1,6 @@
 """The token store: one split's samples as memory-mapped arrays, which ranks and jobs share."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -31,6 +32,8 @@ ARRAYS = {
     "files": "<i4",
     "lines": "<i8",
 }
+# What training sees of a store. Checkpoints hold the digest of these, so it must stay as it is.
+_TRAINED = ("tokens", "mask", "lengths", "sample_counts", "ranks")
 
 
 @dataclass
@@ -49,6 +52,7 @@ class Store:
         self.tally = Tally(**meta["tally"])
         self.stop_ids: list[int] = meta["stop_ids"]
         self.largest_id: int = meta["largest_id"]
+        self.digest: str = meta["digest"]
         self.arrays: dict[str, NDArray[Any]] = {
             name: np.memmap(folder / name, dtype, "r", shape=size)
             if (size := meta["sizes"][name])
@@ -103,12 +107,15 @@ def _publish(folder: Path, chunks: Iterable[Chunk]) -> Store:
     partial = folder.with_suffix(".partial")
     partial.mkdir(exist_ok=True)  # a killed job may have left one
     whole, sizes, largest_id = Chunk(), dict.fromkeys(ARRAYS, 0), 0
+    digests = {name: hashlib.sha256() for name in _TRAINED}
     try:
         with ExitStack() as stack:
             files = {name: stack.enter_context((partial / name).open("wb")) for name in ARRAYS}
             for chunk in chunks:
                 for name, values in chunk.arrays.items():
-                    files[name].write(values.astype(ARRAYS[name]).tobytes())
+                    files[name].write(content := values.astype(ARRAYS[name]).tobytes())
+                    if name in digests:
+                        digests[name].update(content)
                     sizes[name] += len(values)
                     if name == "tokens":
                         largest_id = int(values.max(initial=largest_id))
@@ -122,6 +129,7 @@ def _publish(folder: Path, chunks: Iterable[Chunk]) -> Store:
             "tally": asdict(whole.tally),
             "stop_ids": sorted(whole.stop_ids),
             "largest_id": largest_id,
+            "digest": hashlib.sha256(b"".join(digest.digest() for digest in digests.values())).hexdigest(),
         }
         (partial / "store.json").write_text(json.dumps({"version": STORE_VERSION, **meta}), encoding="utf-8")
         partial.rename(folder)

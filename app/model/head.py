@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig
 from app.model.matmul import product, weight_gradient
 
 # Logits in one chunk. A GPU needs larger chunks to keep its matrix units busy.
-_CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
+CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def _chunks(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: LogitTransform
 ) -> Iterator[tuple[slice, Tensor]]:
     """Rows of `hidden` [targets, dim] and their fp32 logits."""
-    size = max(_CHUNK_LOGITS.get(hidden.device.type, _CHUNK_LOGITS["cpu"]) // len(weight), 1)
+    size = max(CHUNK_LOGITS.get(hidden.device.type, CHUNK_LOGITS["cpu"]) // len(weight), 1)
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
         logits = product(hidden[rows], weight, bias).float()
@@ -95,7 +95,7 @@ class _SummedLoss(torch.autograd.Function):
             if ctx.needs_input_grad[1]:
                 part = weight_gradient(d_logits, hidden[rows], weight)
                 d_weight = part.float() if d_weight is None else d_weight.add_(part)
-                del part
+                del part  # before the next chunk's is made
         if d_weight is None and ctx.needs_input_grad[1]:
             d_weight = torch.zeros_like(weight, dtype=torch.float32)
         ctx.save_for_backward(d_hidden, d_weight, d_bias)

@@ -3,12 +3,13 @@
 import copy
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import (
@@ -25,10 +26,11 @@ from app.config import Config, ModelConfig
 from app.data.corpus import Data
 from app.data.prepare import prepare_data
 from app.messages import UserError, first_line
+from app.model.vocabulary import add_tokens
 
 
 def load_config(model: ModelConfig) -> PreTrainedConfig:
-    with _fetching(model.name_or_path, "config", "model.name_or_path") as place:
+    with fetching(model.name_or_path, "config", "model.name_or_path") as place:
         config = AutoConfig.from_pretrained(place, **_hub_options(model))
     if not model.config:
         return config
@@ -36,7 +38,7 @@ def load_config(model: ModelConfig) -> PreTrainedConfig:
         if not hasattr(config, key):
             raise UserError(f"model.config.{key} is not a setting of {type(config).__name__}. Remove it.")
     # Built anew, so that settings derived from these (a list of layer types, say) follow them.
-    saved, _ = PreTrainedConfig.get_config_dict(place, **_hub_options(model))
+    saved = saved_config(model)
     changes = {config.attribute_map.get(key, key): value for key, value in model.config.items()}
     if isinstance(layers := changes.get("num_hidden_layers"), int) and saved.get("layer_types"):
         saved["layer_types"] = list(itertools.islice(itertools.cycle(saved["layer_types"]), layers))
@@ -46,12 +48,17 @@ def load_config(model: ModelConfig) -> PreTrainedConfig:
         raise UserError(f"model.config does not give a valid model: {' '.join(str(error).split())}") from None
 
 
+def saved_config(model: ModelConfig) -> dict[str, Any]:
+    """config.json as it is written, without the defaults that a version of transformers fills in."""
+    return PreTrainedConfig.get_config_dict(str(Path(model.name_or_path).expanduser()), **_hub_options(model))[0]
+
+
 def load_tokenizer(model: ModelConfig) -> PreTrainedTokenizerBase:
     options = _hub_options(model)
     if model.tokenizer is not None:
         del options["revision"]  # it is the model's
     key = "model.name_or_path" if model.tokenizer is None else "model.tokenizer"
-    with _fetching(model.tokenizer or model.name_or_path, "tokenizer", key) as place:
+    with fetching(model.tokenizer or model.name_or_path, "tokenizer", key) as place:
         tokenizer = AutoTokenizer.from_pretrained(place, **options)
     # From a folder with no tokenizer files, transformers builds one that knows only its special tokens.
     if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
@@ -62,16 +69,21 @@ def load_tokenizer(model: ModelConfig) -> PreTrainedTokenizerBase:
 def load_data(config: Config) -> tuple[PreTrainedTokenizerBase, Data]:
     """The run's data in the model's tokens, and the tokenizer with the template that made them."""
     tokenizer = load_tokenizer(config.model)
-    return tokenizer, prepare_data(config.dataset, tokenizer, _generation_stop_ids(config.model))
+    add_tokens(tokenizer, config.model.add_tokens, config.dataset.chat_template)
+    return tokenizer, prepare_data(config.dataset, tokenizer, generation_stop_ids(config.model))
 
 
-def _generation_stop_ids(model: ModelConfig) -> list[int]:
-    """The tokens that the model's generation config stops on. A model need not have one."""
+def generation_config(model: ModelConfig) -> GenerationConfig | None:
+    """A model need not have one."""
     place = str(Path(model.name_or_path).expanduser())
     try:
-        return as_ids(GenerationConfig.from_pretrained(place, revision=model.revision or "main").eos_token_id)
+        return GenerationConfig.from_pretrained(place, revision=model.revision or "main")
     except OSError:
-        return []
+        return None
+
+
+def generation_stop_ids(model: ModelConfig) -> list[int]:
+    return as_ids(getattr(generation_config(model), "eos_token_id", None))
 
 
 def as_ids(ids: int | list[int] | None) -> list[int]:
@@ -79,27 +91,43 @@ def as_ids(ids: int | list[int] | None) -> list[int]:
 
 
 def load_model(model: ModelConfig, config: PreTrainedConfig) -> PreTrainedModel:
-    """fp32 weights on the host. A random initialisation follows torch's global seed."""
-    options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": model.trust_remote_code}
-    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
-        options["attn_implementation"] = "eager"  # transformers' SDPA path leaves the cap out
+    """All of the weights, in fp32 on the host. A random initialisation follows torch's global seed."""
     if model.random_init:
-        return AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
-    with _fetching(model.name_or_path, "weights", "model.name_or_path") as place:
+        return AutoModelForCausalLM.from_config(copy.deepcopy(config), **_model_options(model, config))
+    with fetching(model.name_or_path, "weights", "model.name_or_path") as place:
         loaded, report = AutoModelForCausalLM.from_pretrained(
             place,
             config=config,
             revision=model.revision,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # reported below, with the fix
-            **options,
+            **_model_options(model, config),
         )
-    if absent := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
+    require_weights(model, absent={*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
+    return loaded
+
+
+def empty_model(model: ModelConfig, config: PreTrainedConfig) -> PreTrainedModel:
+    """fp32 parameters on the meta device. Buffers, which no file may hold, are real."""
+    with init_empty_weights(include_buffers=False):
+        empty = AutoModelForCausalLM.from_config(copy.deepcopy(config), **_model_options(model, config))
+    empty.tie_weights()  # on their way to the meta device, tied parameters came apart
+    return empty
+
+
+def require_weights(model: ModelConfig, absent: Collection[str]) -> None:
+    if absent:
         raise UserError(
             f"{model.name_or_path} has no weights of the right shape for {len(absent)} of the model's "
-            f"tensors, such as {absent[0]}. To train from nothing, add model.random_init=true."
+            f"tensors, such as {min(absent)}. To train from nothing, add model.random_init=true."
         )
-    return loaded
+
+
+def _model_options(model: ModelConfig, config: PreTrainedConfig) -> dict[str, Any]:
+    options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": model.trust_remote_code}
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # transformers' SDPA path leaves the cap out
+    return options
 
 
 def _hub_options(model: ModelConfig) -> dict[str, Any]:
@@ -107,7 +135,7 @@ def _hub_options(model: ModelConfig) -> dict[str, Any]:
 
 
 @contextmanager
-def _fetching(name: str, what: str, key: str) -> Iterator[str]:
+def fetching(name: str, what: str, key: str) -> Iterator[str]:
     path = Path(name).expanduser()
     if not path.exists() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise UserError(f"{key}: there is no folder {name}.")

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from app.batching.microbatch import MicroBatch
 from app.config import Config, Head, Layout
 from app.messages import UserError
 from app.model.attention import PLANNED, Observed, PlanContext
+from app.model.balance import summed_balance
 from app.model.head import LogitTransform, summed_loss, token_losses
 
 
@@ -26,11 +27,20 @@ class Route:
     planned_attention: bool
     chunked_head: bool
     recompute_layers: bool = False
+    balances_experts: bool = False
 
     @classmethod
     def of(cls, config: Config) -> "Route":
         own_attention = config.collator.layout is Layout.bshd and config.parallel.cp == 1
-        return cls(not own_attention, config.model.head is Head.chunked, config.train.activation_checkpointing)
+        chunked, balances = config.model.head is Head.chunked, config.objective.balance_weight > 0
+        return cls(not own_attention, chunked, config.train.activation_checkpointing, balances)
+
+
+class Scores(NamedTuple):
+    losses: Tensor
+    """Summed over a micro-batch's targets, or one for each."""
+    balance: Tensor
+    """The experts' balancing loss times the number of tokens, where the route asks for it; otherwise 0."""
 
 
 class Scorer(nn.Module):
@@ -53,8 +63,8 @@ class Scorer(nn.Module):
         if route.recompute_layers:
             _checkpoint_activations(model)
 
-    def forward(self, batch: MicroBatch, each: bool = False) -> Tensor:
-        """The summed loss of the batch's targets or, for `each` and without a gradient, one for each."""
+    def forward(self, batch: MicroBatch, each: bool = False) -> Scores:
+        """`each` gives a loss for each target, without a gradient."""
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
         if self._takes_positions:
             inputs["position_ids"] = batch.position_ids
@@ -64,15 +74,24 @@ class Scorer(nn.Module):
             # A row of nothing but padding attends to it, since a softmax over no keys is not a number.
             inputs["attention_mask"] = (~batch.padding_mask | batch.padding_mask.all(1, keepdim=True)).long()
 
+        if self.route.balances_experts:
+            inputs["output_router_logits"] = True
+
         positions, tokens = batch.targets.positions, batch.targets.tokens
         with self._autocast():
-            if not self.route.chunked_head:
-                logits = self.model(**inputs).logits.flatten(0, 1)[positions]
-                return F.cross_entropy(logits.float(), tokens, reduction="none" if each else "sum")
-            hidden = self.model.base_model(**inputs)[0].flatten(0, 1).index_select(0, positions)
-            head = self.model.get_output_embeddings()
-            loss = token_losses if each else summed_loss
-            return loss(hidden, head.weight, head.bias, tokens, self._transform)
+            if self.route.chunked_head:
+                outputs = self.model.base_model(**inputs)
+                hidden, head = outputs[0].flatten(0, 1).index_select(0, positions), self.model.get_output_embeddings()
+                bias = getattr(head, "original_module", head).bias  # peft wraps a head that has trained rows
+                losses = (token_losses if each else summed_loss)(hidden, head.weight, bias, tokens, self._transform)
+            else:
+                outputs = self.model(**inputs)
+                logits = outputs.logits.flatten(0, 1)[positions]
+                losses = F.cross_entropy(logits.float(), tokens, reduction="none" if each else "sum")
+        if not self.route.balances_experts:
+            return Scores(losses, losses.new_zeros(()))
+        chosen = self.model.config.get_text_config().num_experts_per_tok
+        return Scores(losses, summed_balance(getattr(outputs, "router_logits", None), batch.uses.flatten(), chosen))
 
     @torch.no_grad()
     def stock_losses(self, input_ids: Tensor) -> Tensor:

@@ -24,8 +24,11 @@ def check_support(model: PreTrainedConfig, config: Config, longest: int, largest
             f"{name} has {', '.join(sorted(others))} layers, which would carry one document into the next "
             f"under collator={config.collator.layout} parallel.cp={config.parallel.cp}. {OWN_ATTENTION}"
         )
-    if getattr(text, "output_router_logits", False):
-        warn(f"{name}'s config asks for the experts' balancing loss, which Spanloom does not add.")
+    own_weight = getattr(text, "router_aux_loss_coef", None)
+    if config.objective.balance_weight and own_weight is None:
+        raise UserError(f"{name} has no experts that a loss keeps in balance. Add objective.balance_weight=0.")
+    if getattr(text, "output_router_logits", False) and not config.objective.balance_weight:
+        warn(f"{name}'s config asks for a balancing loss. To train with it, add objective.balance_weight={own_weight}.")
     _check_positions(text, config, longest)
 
 

@@ -13,11 +13,14 @@ from app.batching.steps import BatchSettings, Step, epoch_steps
 from app.config import Config, Precision
 from app.data.corpus import Corpus
 from app.messages import warn
+from app.model.building import build_model
 from app.model.check import check_at_start, probe_documents
 from app.model.costs import estimate_costs
 from app.model.scorer import Route, Scorer
 from app.model.tuning import speed_up
-from app.training.mesh import Mesh, accumulating, distribute, evaluating
+from app.model.vocabulary import NewTokens
+from app.model.weights import Weights
+from app.training.mesh import Mesh, accumulating, count_shards, distribute, evaluating
 
 # Records that evaluation lays out together. Their number does not change the result.
 _EVAL_RECORDS = 1024
@@ -26,22 +29,36 @@ _EVAL_RECORDS = 1024
 class Engine:
     """Every rank makes the same calls, in the same order."""
 
-    def __init__(self, model: PreTrainedModel, config: Config, mesh: Mesh, pad_id: int) -> None:
+    def __init__(self, model: PreTrainedModel, config: Config, mesh: Mesh, pad_id: int, weights: Weights = ()) -> None:
         self.mesh = mesh
-        self.sharded = config.parallel.shard and mesh.size > 1
+        shards = count_shards(config.parallel, mesh.size, mesh.machines)
+        self.sharded = shards > 1
         self.batcher = Batcher(config.collator, pad_id, mesh.dp, mesh.cp, estimate_costs(model.config))
         bf16 = config.train.precision is Precision.bf16
         self.scorer = Scorer(model, Route.of(config), bf16, mesh.cp_group).train()
         speed_up(model, mesh.device, bf16, config.train.compile)
-        self._wrapped = distribute(self.scorer, mesh, self.sharded)
+        self._wrapped = distribute(self.scorer, mesh, shards, weights)
+        self._balance_weight = config.objective.balance_weight
+
+    @classmethod
+    def load(cls, config: Config, mesh: Mesh, pad_id: int, tokens: NewTokens) -> "Engine":
+        torch.manual_seed(config.train.seed)  # every rank draws the same initial weights
+        model, weights = build_model(config, tokens, count_shards(config.parallel, mesh.size, mesh.machines) > 1)
+        return cls(model, config, mesh, pad_id, weights)
 
     def check(self, corpus: Corpus, longest: int) -> None:
         documents = probe_documents([corpus.sample(index) for index in range(min(len(corpus.lengths), 4))])
         with evaluating(self.scorer):
-            check_at_start(self.scorer, self.batcher, documents, self.mesh.cp_rank, longest, self.mesh.total)
+            probe = check_at_start(self.scorer, self.batcher, documents, self.mesh.cp_rank, longest, self.mesh.total)
         if self.mesh.is_main:
             for obstacle in self.scorer.observed.obstacles:
                 warn(f"varlen_attn does not support {obstacle}; attention runs one segment at a time.")
+        if self.mesh.size > 2 and not self.sharded:
+            # DDP regroups its buckets after its first backward pass, which changes the order of a sum over
+            # three or more ranks. Were that pass a step, a resumed run would round differently.
+            with torch.compiler.set_stance("force_eager"):
+                self._wrapped(probe).losses.backward()
+            self.scorer.zero_grad()
 
     def prefetched(self, corpus: Corpus, steps: Iterable[Step]) -> Iterator[tuple[Step, list[MicroBatch]]]:
         """Each step with this rank's micro-batches. The next are laid out while the caller computes these."""
@@ -59,19 +76,22 @@ class Engine:
                 coming = background.submit(lay_out)
                 yield current
 
-    def backward(self, batches: Sequence[MicroBatch], supervised: int) -> Tensor:
-        """Leave the gradient of a step's mean loss on the parameters. `supervised` counts over all ranks.
+    def backward(self, batches: Sequence[MicroBatch], supervised: int, tokens: int = 1) -> Tensor:
+        """Leave the gradient of a step's mean loss on the parameters. The counts are the whole step's.
 
-        Returns that loss and the number of tokens computed, on the device: the host does not wait for it.
+        Returns that loss, the number of tokens computed and the balancing loss, on the device: the host does
+        not wait for them.
         """
-        totals = torch.zeros(2, dtype=torch.float64, device=self.mesh.device)
+        totals = torch.zeros(3, dtype=torch.float64, device=self.mesh.device)
         for batch in batches:
             with accumulating(self._wrapped, last=batch is batches[-1]):
-                loss = self._wrapped(batch.to(self.mesh.device))
+                loss, balance = self._wrapped(batch.to(self.mesh.device))
                 # The wrapper takes the mean over ranks, where the step needs their sum.
-                (loss * (self.mesh.size / supervised)).backward()
+                size = self.mesh.size
+                (loss * (size / supervised) + balance * (size * self._balance_weight / tokens)).backward()
             totals[0] += loss.detach().double() / supervised
             totals[1] += batch.input_ids.numel()
+            totals[2] += balance.detach().double() / tokens
         return self.mesh.total(totals)
 
     def summed_loss(self, corpus: Corpus) -> float:
@@ -81,7 +101,7 @@ class Engine:
         with evaluating(self.scorer):
             for _, batches in self.prefetched(corpus, steps):
                 for batch in batches:
-                    total += self.scorer(batch.to(self.mesh.device), each=True).sum()
+                    total += self.scorer(batch.to(self.mesh.device), each=True).losses.sum()
         return self.mesh.total(total).item()
 
     def generate(self, prompt: Sequence[int], limit: int, stop_ids: Sequence[int]) -> list[int]:

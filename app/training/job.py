@@ -1,64 +1,118 @@
-"""One job, as the launching process sees it: check what can be checked, tokenize, and start the ranks."""
+"""A job's settings fitted to the devices, its tokens, and all that can be checked before the weights load."""
 
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import torch
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from app.batching.steps import BatchSettings, count_steps
+from app.batching.steps import BatchSettings
+from app.cluster import Place
 from app.config import Config, Layout, Precision
+from app.data.corpus import Data
 from app.messages import UserError, say, warn
-from app.model.loading import load_config, load_data
+from app.model.building import adapt, trained_tokens, why_whole
+from app.model.loading import empty_model, generation_stop_ids, load_config, load_data, load_tokenizer
 from app.model.support import check_support
-from app.training.launch import launch
-from app.training.loop import Job
-from app.training.metrics import read_metrics
-from app.training.outputs import Outputs
-from app.training.tracking import tracked
+from app.model.vocabulary import NewTokens
+from app.model.weights import weight_files
+from app.training.identity import Identity
 
 
-def run_job(config: Config, sweep: str | None) -> float | None:
-    """Returns the last held-out loss, if there is one."""
+@dataclass(frozen=True)
+class Job:
+    """Each machine makes its own. The config has nothing left on `auto`."""
+
+    config: Config
+    data: Data
+    tokenizer: PreTrainedTokenizerBase
+    tokens: NewTokens
+
+
+def prepare_job(config: Config) -> Job:
+    model_config = load_config(config.model)
+    tokenizer, data = load_data(config)
+    changed = config.dataset.chat_template is not None or config.model.add_tokens
+    original = load_tokenizer(config.model) if changed else tokenizer
+    tokens = NewTokens.find(original, tokenizer, data.stop_ids, generation_stop_ids(config.model))
+    check_support(model_config, config, data.longest, 0 if tokens.added else data.largest_id)
+    _check_step_size(config, int(data.train.record_lengths.max()))
+    if config.lora.rank is not None:
+        _check_adapter(config, model_config, tokenizer, tokens)
+    return Job(config, data, tokenizer, tokens)
+
+
+def identify(job: Job) -> Identity:
+    """Fetches the weights, so that the ranks find them at hand."""
+    config = job.config
+    files = weight_files(config.model)
+    sharded = config.parallel.shard and (config.parallel.dp or 1) * config.parallel.cp > 1
+    if sharded and (reason := why_whole(config.model, load_config(config.model), files)):
+        warn(f"Each rank first builds the whole model in host memory, because {reason}.")
+    return Identity.of(config, job.tokenizer, job.data, files, trained_tokens(config, job.tokens))
+
+
+def count_gpus() -> tuple[int, bool]:
+    """On this machine, and whether they compute in bf16."""
     gpus = torch.cuda.device_count()
-    config = fit_to_devices(config, gpus, bf16=gpus > 0 and torch.cuda.get_device_capability() >= (8, 0))
-    dp, cp = config.parallel.dp or 1, config.parallel.cp
-    outputs = Outputs(Path(config.output_dir).expanduser().absolute())
-    with outputs.claimed():
-        model_config = load_config(config.model)
-        tokenizer, data = load_data(config)
-        check_support(model_config, config, data.longest, data.largest_id)
-        _check_step_size(config, int(data.train.record_lengths.max()))
-        steps = count_steps(data.train, config)
+    # Asking for the properties, unlike using a device, takes none of its memory.
+    return gpus, gpus > 0 and torch.cuda.get_device_capability(0) >= (8, 0)
 
-        outputs.begin(config)
-        say(
-            f"Training {config.model.name_or_path} for {steps} steps: {config.collator.layout}, "
-            f"dp {dp} x cp {cp} on {'GPU' if gpus else 'CPU'}, {config.train.precision}."
+
+def fit_to_devices(config: Config, gpus: int, bf16: bool, place: Place | None = None) -> Config:
+    """Settle `parallel.dp` and `train.precision=auto`. `gpus` are this machine's, and `bf16` is theirs."""
+    place, parallel = place or Place(), config.parallel
+    cp, machines = parallel.cp, place.machines
+    dp = parallel.dp or max(gpus // cp, 1) * machines
+    if place.local_rank is not None:
+        dp = _launchers_dp(config, place)
+    if dp % machines:
+        raise UserError(
+            f"parallel.dp={dp} does not divide among {machines} machines, and a CP group stays inside one. "
+            f"Add parallel.dp={dp + -dp % machines}."
         )
-        with tracked(config, outputs, sweep):
-            launch(Job(config, data, tokenizer, steps, outputs), dp * cp)
-    say(f"\nThe model is in {outputs.model}")
-    losses = [line["eval_loss"] for line in read_metrics(outputs.metrics)[0] if "eval_loss" in line]
-    return losses[-1] if losses else None
-
-
-def fit_to_devices(config: Config, gpus: int, bf16: bool) -> Config:
-    """Settle `parallel.dp` and `train.precision=auto`. `bf16` says whether the GPUs compute in it."""
-    cp = config.parallel.cp
-    dp = config.parallel.dp or max(gpus // cp, 1)
-    if 0 < gpus < dp * cp:
-        fix = f"parallel.dp={gpus // cp}" if cp <= gpus else f"parallel.cp={gpus} parallel.dp=1"
-        raise UserError(f"parallel.dp={dp} parallel.cp={cp} needs {dp * cp} GPUs; there are {gpus}. Add {fix}.")
-    if dp * cp < gpus and config.parallel.dp is None:
-        warn(f"parallel.cp={cp} leaves {gpus - dp * cp} of the {gpus} GPUs idle.")
-    if config.parallel.shard and dp * cp == 1:
+    local = dp * cp // machines
+    if 0 < gpus < local and not config.train.dry_run:
+        fix = f"parallel.dp={gpus // cp * machines}" if cp <= gpus else f"parallel.cp={gpus} parallel.dp={machines}"
+        fix = f"Add {fix}" if place.local_rank is None else "Start fewer ranks, and let each see all of the GPUs"
+        where = " on each machine" * (machines > 1)
+        raise UserError(f"parallel.dp={dp} parallel.cp={cp} needs {local} GPUs{where}; there are {gpus}. {fix}.")
+    if local < gpus and parallel.dp is None and place.local_rank is None:
+        warn(f"parallel.cp={cp} leaves {gpus - local} of the {gpus} GPUs idle.")
+    if parallel.shard and (local if parallel.shard_within_machine else dp * cp) == 1:
         warn("parallel.shard has no effect on one rank.")
     precision = config.train.precision
     if precision is Precision.auto:
         precision = Precision.bf16 if bf16 else Precision.fp32
-    elif precision is Precision.bf16 and gpus and not bf16:
+    elif precision is Precision.bf16 and gpus and not bf16 and not config.train.dry_run:
         raise UserError("This GPU does not compute in bf16. Add train.precision=fp32.")
-    return replace(config, parallel=replace(config.parallel, dp=dp), train=replace(config.train, precision=precision))
+    return replace(config, parallel=replace(parallel, dp=dp), train=replace(config.train, precision=precision))
+
+
+def _launchers_dp(config: Config, place: Place) -> int:
+    cp, ranks = config.parallel.cp, place.machines * place.local_ranks
+    if place.local_ranks % cp:
+        raise UserError(
+            f"A CP group stays inside a machine, and parallel.cp={cp} does not divide the {place.local_ranks} "
+            f"ranks that the launcher started on each. Add parallel.cp={place.local_ranks}, or start others."
+        )
+    if config.parallel.dp not in (None, ranks // cp):
+        raise UserError(f"The launcher started {ranks} ranks. Add parallel.dp={ranks // cp}.")
+    return ranks // cp
+
+
+def _check_adapter(
+    config: Config, model_config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, tokens: NewTokens
+) -> None:
+    model = empty_model(config.model, model_config)
+    adapt(model, config, tokens)
+    sizes = [sum(p.numel() for p in model.parameters() if p.requires_grad is wanted) for wanted in (True, False)]
+    say(f"LoRA trains {sizes[0]:,} parameters beside {sizes[1]:,} frozen ones.")
+    if any(p.ndim == 3 and "experts" in name for name, p in model.named_parameters()):
+        warn("The model's experts are fused tensors, not linear layers, so they get no adapter and stay frozen.")
+    if rows := trained_tokens(config, tokens):
+        say(f"It also trains the embeddings of {' '.join(tokenizer.convert_ids_to_tokens(list(rows)))}")
+    elif tokens.unlearnt:
+        warn("The template's tokens are new to the model. With lora.train_tokens=false, it may never learn to stop.")
 
 
 def _check_step_size(config: Config, longest_record: int) -> None:

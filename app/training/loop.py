@@ -3,81 +3,102 @@
 import itertools
 import math
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from pathlib import Path
 
 import torch
-from transformers import PreTrainedTokenizerBase
 
-from app.batching.steps import BatchSettings, Step, all_steps
-from app.config import Config
+from app.batching.steps import Step, all_steps
 from app.data.corpus import Corpus, Data
-from app.messages import UserError
-from app.model.loading import load_config, load_model
+from app.messages import UserError, say
 from app.training.answers import Answers
+from app.training.checkpoints import Progress
+from app.training.durable import published
 from app.training.engine import Engine
-from app.training.export import export
+from app.training.export import Exporter
+from app.training.job import Job
 from app.training.mesh import Mesh
 from app.training.metrics import Metrics
-from app.training.optimizer import build_optimizer, learning_rate, update
-from app.training.outputs import Outputs
+from app.training.optimizer import build_optimizer, clip, learning_rate, update
+from app.training.resume import Plan
+from app.training.state import Saver, State
+
+_RECORDS_NAMED = 32
 
 
-@dataclass(frozen=True)
-class Job:
-    """What the ranks are handed: checked settings with nothing left on `auto`, and tokenized data."""
-
-    config: Config
-    data: Data
-    tokenizer: PreTrainedTokenizerBase
-    steps: int
-    outputs: Outputs
-
-
-def train(job: Job, mesh: Mesh) -> None:
+def train(job: Job, plan: Plan, mesh: Mesh, stop_signal: Callable[[], int]) -> int:
+    """Returns 0 once the model is exported, or the number of the signal that stopped the run after a save."""
     config, data, corpus = job.config, job.data, job.data.train
+    last, progress = plan.run.steps, plan.progress
 
-    torch.manual_seed(config.train.seed)  # every rank draws the same initial weights
-    model = load_model(config.model, load_config(config.model))
-    engine = Engine(model, config, mesh, data.pad_id)
+    engine = Engine.load(config, mesh, data.pad_id, job.tokens)
+    model = engine.scorer.model
     optimizer = build_optimizer(model, config.optimizer)
     engine.check(corpus, data.longest)
-    torch.manual_seed(config.train.seed + 1 + mesh.rank)  # and its own dropout
-
     answers = Answers(engine, data, job.tokenizer, config.train.show_answers)
     answers.ask("before")
-    with Metrics(job.outputs.metrics, job.steps, active=mesh.is_main) as metrics:
-        metrics.evaluation(0, evaluate(engine, data))
-        steps = itertools.islice(all_steps(corpus, BatchSettings.of(config)), job.steps)
-        started = time.perf_counter()
-        for number, (step, batches) in enumerate(engine.prefetched(corpus, steps), start=1):
-            supervised = int(corpus.supervised[list(step.samples)].sum())
-            lr = learning_rate(number, job.steps, config.optimizer)
-            totals = engine.backward(batches, supervised)
-            norm = update(model, optimizer, lr, config.optimizer.max_grad_norm)
 
-            (loss, computed), grad_norm = totals.tolist(), norm.item()  # only here does the host wait
-            if not math.isfinite(loss + grad_norm):
-                raise UserError(_diverged(number, loss, grad_norm, corpus, step))
+    state = State(model, optimizer, mesh)
+    dropout_seed = config.train.seed + 1 + mesh.rank + (progress.step << 24)
+    torch.manual_seed(dropout_seed)
+    if progress.step:
+        state.restore(plan.checkpoint(progress.step), dropout_seed)
+
+    metrics = Metrics(plan.outputs.metrics, progress.step, last, active=mesh.is_main)
+    with metrics, Saver(state, plan, config.checkpoint, mesh, engine.sharded) as saver:
+        if progress.step == 0:
+            metrics.evaluation(0, evaluate(engine, data))
+        steps = itertools.islice(all_steps(corpus, plan.run.batches, progress.position), last - progress.step)
+        started = time.perf_counter()
+        for number, (step, batches) in enumerate(engine.prefetched(corpus, steps), start=progress.step + 1):
+            if signal := mesh.largest(stop_signal()):
+                saver.save(progress)
+                metrics.stopped(progress.step)
+                return signal
+            saver.raise_any_failure()
+
+            tokens = int(corpus.lengths[list(step.samples)].sum())
+            supervised = int(corpus.supervised[list(step.samples)].sum())
+            totals = engine.backward(batches, supervised, tokens)
+            norm = clip(model, config.optimizer.max_grad_norm)
+            (loss, computed, balance), grad_norm = totals.tolist(), norm.item()  # only here does the host wait
+            if not math.isfinite(loss + balance + grad_norm):
+                raise UserError(_diverged(number, loss, grad_norm, corpus, step, plan, mesh))
+            lr = learning_rate(number, last, config.optimizer)
+            update(optimizer, lr)
+
             metrics.step(
                 step=number,
                 epoch=step.epoch,
                 loss=loss,
+                **{"balance_loss": balance} if config.objective.balance_weight else {},
                 grad_norm=grad_norm,
                 lr=lr,
                 records=len(step.records),
-                tokens=int(corpus.lengths[list(step.samples)].sum()),
+                tokens=tokens,
                 supervised_tokens=supervised,
                 computed_tokens=int(computed),
                 seconds=time.perf_counter() - started,
             )
-            if number == job.steps or number % (config.train.eval_every or job.steps) == 0:
-                metrics.evaluation(number, evaluate(engine, data))
+            progress = replace(progress, step=number, position=step.after)
+            if number == last or _due(number, config.train.eval_every):
+                metrics.evaluation(number, losses := evaluate(engine, data))
+                if config.checkpoint.keep_best:
+                    progress = progress.evaluated(losses["eval_loss"])
+            final = number == last and config.checkpoint.every is not None
+            if final or _due(number, config.checkpoint.every) or progress.best_step == number:
+                saver.save(progress, background=number < last)
             started = time.perf_counter()
+        saver.wait()
 
-    export(engine, job.tokenizer, data.stop_ids, job.outputs.model)
+    state.require_finite(state.weights(), last)
     answers.ask("after")
+    _export(job, plan, engine, state, progress)
     if mesh.is_main:
         answers.show()
+    return 0
 
 
 def evaluate(engine: Engine, data: Data) -> dict[str, float]:
@@ -90,9 +111,43 @@ def evaluate(engine: Engine, data: Data) -> dict[str, float]:
     return {"eval_loss": sum(sums.values()) / sum(counts.values()), **named}
 
 
-def _diverged(number: int, loss: float, grad_norm: float, corpus: Corpus, step: Step) -> str:
-    records = "; ".join(corpus.origin(record) for record in step.records[:8])
+def _due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0
+
+
+def _export(job: Job, plan: Plan, engine: Engine, state: State, progress: Progress) -> None:
+    """model/ is published last, since it marks the run as finished."""
+    lora, outputs, main = job.config.lora, plan.outputs, engine.mesh.is_main
+    exporter = Exporter(engine, job.config.model, job.tokenizer, job.data.stop_ids)
+    write = exporter.whole if lora.merge else exporter.adapter
+
+    def into(folder: Path) -> AbstractContextManager[Path | None]:
+        return published(folder) if main else nullcontext()
+
+    with into(outputs.model) as last:
+        write(last)
+        if lora.rank and lora.merge:
+            with into(outputs.adapter) as folder:
+                exporter.adapter(folder)
+        if progress.best_step is not None:
+            engine.mesh.largest(0)  # the main rank gets here only once every checkpoint is published
+            state.restore_weights(plan.checkpoint(progress.best_step))
+            with into(outputs.best_model) as folder:
+                write(folder)
+            if main:
+                say(f"The model of step {progress.best_step}, with the best held-out loss, is in {outputs.best_model}")
+
+
+def _diverged(number: int, loss: float, grad_norm: float, corpus: Corpus, step: Step, plan: Plan, mesh: Mesh) -> str:
+    origins = [corpus.origin(record) for record in step.records]
+    records = "; ".join(origins[:_RECORDS_NAMED])
+    if len(origins) > _RECORDS_NAMED:
+        listing = plan.outputs.folder / f"step-{number}-records.txt"
+        records += f"; and the rest in {listing}"
+        if mesh.is_main:
+            listing.write_text("\n".join(origins) + "\n", encoding="utf-8", errors="backslashreplace")
+        mesh.largest(0)  # the first rank to fail ends the others
     return (
-        f"Step {number} has loss {loss} and gradient norm {grad_norm}, so the run stops with no export. Lower "
-        f"optimizer.lr, or look at its {len(step.records)} records, which begin with: {records}."
+        f"Step {number} has loss {loss} and gradient norm {grad_norm}, so the run stops with no export, and with "
+        f"its checkpoints as they were. Lower optimizer.lr, or look at the step's {len(origins)} records: {records}."
     )

@@ -1,8 +1,11 @@
 """This process's place among the ranks, and the model spread over them."""
 
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,8 +15,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.nn.parallel import DistributedDataParallel
 
+from app.config import ParallelConfig
+from app.model.lora import plain_tensors
 from app.model.scorer import Scorer
 from app.model.tuning import decoder_layers
+from app.model.weights import Weights, fill, materialize
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -25,15 +33,19 @@ class Mesh:
     dp: int = 1
     cp: int = 1
     cp_group: dist.ProcessGroup | None = None
+    machines: int = 1
+    timeout: timedelta | None = None
 
     @classmethod
-    def join(cls, cp: int) -> "Mesh":
+    def join(cls, cp: int, seconds: int = ParallelConfig.timeout) -> "Mesh":
+        """A collective fails once it has waited for `seconds`."""
+        timeout = timedelta(seconds=seconds)
         # On a CPU, Accelerate sees the other ranks only if it is told that there is no GPU.
-        state = PartialState(cpu=not torch.cuda.is_available())
-        dp, group = state.num_processes // cp, None
-        if cp > 1:
-            group = init_device_mesh(state.device.type, (dp, cp), mesh_dim_names=("dp", "cp")).get_group("cp")
-        return cls(state.device, state.process_index, dp, cp, group)
+        state = PartialState(cpu=not torch.cuda.is_available(), timeout=timeout)
+        size = state.num_processes
+        group = dist.new_subgroups(cp, timeout=timeout)[0] if cp > 1 else None
+        machines = size // int(os.environ.get("LOCAL_WORLD_SIZE", size)) if size > 1 else 1
+        return cls(state.device, state.process_index, size // cp, cp, group, machines, timeout)
 
     @property
     def size(self) -> int:
@@ -57,16 +69,58 @@ class Mesh:
             dist.all_reduce(values)
         return values
 
+    def largest(self, value: int) -> int:
+        """Over all ranks, which it makes wait for each other."""
+        if self.size == 1:
+            return value
+        values = torch.tensor(int(value), device=self.device)
+        dist.all_reduce(values, dist.ReduceOp.MAX)
+        return int(values)
 
-def distribute(scorer: Scorer, mesh: Mesh, shard: bool) -> nn.Module:
-    """Put the scorer on its device. Training calls the result, whose gradients are the ranks' mean."""
-    if mesh.size == 1:
-        return scorer.to(mesh.device)
-    if not shard:
-        return DistributedDataParallel(
-            scorer.to(mesh.device), gradient_as_bucket_view=True, find_unused_parameters=_has_idle_parts(scorer)
-        )
-    ranks = init_device_mesh(mesh.device.type, (mesh.size,))
+    def collect(self, value: T) -> list[T]:
+        """Every rank's, in order."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def from_main(self, value: T) -> T:
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, src=0)
+        return values[0]
+
+    def host_group(self) -> dist.ProcessGroup:
+        """A new group of all ranks, which needs no GPU."""
+        return dist.new_group(backend="gloo", timeout=self.timeout)
+
+
+def distribute(scorer: Scorer, mesh: Mesh, shards: int, weights: Weights) -> nn.Module:
+    """Put the scorer on its device, in `shards` parts, and fill in the weights that it still lacks.
+
+    Training calls the result, whose gradients are the ranks' mean.
+    """
+    if shards > 1:
+        _shard(scorer, mesh, shards)
+    materialize(scorer, mesh.device)
+    fill(plain_tensors(scorer.model), weights)
+    if shards > 1 or mesh.size == 1:
+        return scorer
+    return DistributedDataParallel(scorer, gradient_as_bucket_view=True, find_unused_parameters=_has_idle_parts(scorer))
+
+
+def count_shards(parallel: ParallelConfig, ranks: int, machines: int) -> int:
+    """Over how many ranks one copy of the model is spread."""
+    if not parallel.shard:
+        return 1
+    return ranks // machines if parallel.shard_within_machine else ranks
+
+
+def _shard(scorer: Scorer, mesh: Mesh, shards: int) -> None:
+    if shards == mesh.size:
+        ranks = init_device_mesh(mesh.device.type, (shards,))
+    else:
+        ranks = init_device_mesh(mesh.device.type, (mesh.size // shards, shards), mesh_dim_names=("copy", "shard"))
     policy = MixedPrecisionPolicy(
         param_dtype=torch.bfloat16 if scorer.bf16 else None, reduce_dtype=torch.float32, cast_forward_inputs=False
     )
@@ -75,7 +129,6 @@ def distribute(scorer: Scorer, mesh: Mesh, shard: bool) -> nn.Module:
     fully_shard(scorer, mesh=ranks, mp_policy=policy)  # the embeddings and the head, which may be tied
     for method in ("stock_losses", "generate"):
         register_fsdp_forward_method(scorer, method)
-    return scorer
 
 
 def _has_idle_parts(scorer: Scorer) -> bool:
@@ -85,7 +138,9 @@ def _has_idle_parts(scorer: Scorer) -> bool:
 
 
 def accumulating(module: nn.Module, last: bool) -> AbstractContextManager[object]:
-    """DDP reduces once in a step. FSDP reduces each micro-batch, so that no rank holds whole gradients."""
+    """Copies of the model meet once in a step. Shards meet for each micro-batch, so that none holds whole gradients."""
+    if isinstance(module, FSDPModule):
+        module.set_requires_all_reduce(last)
     return module.no_sync() if isinstance(module, DistributedDataParallel) and not last else nullcontext()
 
 

@@ -1,12 +1,16 @@
 """metrics.jsonl and the progress bar."""
 
 import json
+import shlex
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
 import torch
 from tqdm import tqdm
+
+from app.messages import printable
 
 _BAR = "step {n}/{total} |{bar}| {remaining} left{postfix}"
 
@@ -14,11 +18,13 @@ _BAR = "step {n}/{total} |{bar}| {remaining} left{postfix}"
 class Metrics:
     """Does nothing on a rank that is not `active`."""
 
-    def __init__(self, path: Path, steps: int, active: bool) -> None:
+    def __init__(self, path: Path, done: int, steps: int, active: bool) -> None:
         self._path, self._active = path, active
         # In a log file every update stays, so there they are rarer.
         interval = 0.1 if sys.stderr.isatty() else 10
-        self._bar = tqdm(total=steps, disable=not active, bar_format=_BAR, mininterval=interval, miniters=1)
+        self._bar = tqdm(
+            initial=done, total=steps, disable=not active, bar_format=_BAR, mininterval=interval, miniters=1
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -40,6 +46,11 @@ class Metrics:
             figures = ", ".join(f"{name} {loss:.4f}" for name, loss in losses.items())
             self._bar.write(f"Held-out loss at step {step}: {figures}")
 
+    def stopped(self, step: int) -> None:
+        if self._active:
+            then = f"To resume, run the same command with output_dir={shlex.quote(str(self._path.parent))}"
+            self._bar.write(printable(f"Saved after step {step}. {then}" if step else "Stopped before step 1."))
+
     def _write(self, line: dict[str, float]) -> None:
         if self._active:
             with self._path.open("a", encoding="utf-8") as file:
@@ -52,3 +63,15 @@ def read_metrics(path: Path, offset: int = 0) -> tuple[list[dict[str, float]], i
         file.seek(offset)
         whole, newline, _ = file.read().rpartition(b"\n")
     return [json.loads(line) for line in whole.splitlines()], offset + len(whole + newline)
+
+
+def cut_metrics(path: Path, step: int) -> None:
+    """Drop the lines after `step`, which a resumed run writes again, and any that a crash has torn."""
+    with path.open("r+b") as file:
+        end = 0
+        with suppress(ValueError):
+            for line in file:
+                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                    break
+                end += len(line)
+        file.truncate(end)

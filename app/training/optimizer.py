@@ -34,16 +34,20 @@ def learning_rate(step: int, steps: int, config: OptimizerConfig) -> float:
     return config.lr * (config.min_lr_ratio + (1 - config.min_lr_ratio) * left)
 
 
-def update(model: nn.Module, optimizer: torch.optim.Optimizer, lr: float, max_norm: float | None) -> Tensor:
-    """Clip the gradient, apply it and clear it. Returns its norm before clipping, on the device."""
+def clip(model: nn.Module, max_norm: float | None) -> Tensor:
+    """Returns the gradient's norm before clipping, on the device."""
     parameters = [parameter for parameter in model.parameters() if parameter.grad is not None]
     norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
     if isinstance(norm, DTensor):
         norm = norm.full_tensor()
     if max_norm is not None:
         nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+    return norm
+
+
+def update(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    """Apply the gradient and clear it."""
     for group in optimizer.param_groups:
         group["lr"] = lr
     optimizer.step()
     optimizer.zero_grad()
-    return norm

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
@@ -13,7 +14,9 @@ from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 
 from app.config import Config
-from app.messages import UserError, warn
+from app.messages import UserError, say, warn
+from app.training.durable import partial_of, set_aside
+from app.training.metrics import cut_metrics, read_metrics
 
 
 @dataclass(frozen=True)
@@ -28,9 +31,25 @@ class Outputs:
     def model(self) -> Path:
         return self.folder / "model"
 
+    @property
+    def adapter(self) -> Path:
+        return self.folder / "adapter"
+
+    @property
+    def best_model(self) -> Path:
+        return self.folder / "best_model"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.folder / "checkpoints"
+
+    def last_step(self) -> int:
+        lines = read_metrics(self.metrics)[0] if self.metrics.exists() else []
+        return int(lines[-1]["step"]) if lines else 0
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Hold the folder against other jobs, unless a finished run is in it."""
+        """Hold the folder against other jobs."""
         with ExitStack() as stack:
             try:
                 self.folder.mkdir(parents=True, exist_ok=True)
@@ -39,17 +58,31 @@ class Outputs:
                 raise UserError(f"Another job is writing to {self.folder}. Set another output_dir.") from None
             except OSError as error:
                 raise UserError(f"Cannot write to {self.folder}: {error.strerror}. Set output_dir.") from None
-            if self.model.exists():
-                raise UserError(f"{self.folder} holds a finished run. Set another output_dir, or delete it.")
             yield
 
-    def begin(self, config: Config) -> None:
-        if self.metrics.exists() and self.metrics.stat().st_size:
-            names = (self.metrics.with_suffix(f".{number}.jsonl") for number in itertools.count(1))
-            kept = self.metrics.rename(next(name for name in names if not name.exists()))
-            warn(f"Starting again from step 1. The unfinished run's metrics are now in {kept}.")
-        self.metrics.touch()
-        OmegaConf.save(_literal(asdict(config)), self.folder / "config.yaml")
+    def begin(self, config: Config, step: int) -> None:
+        """Make the folder ready for the steps after `step`."""
+        try:
+            self._clear_exports()
+            if step == 0 and self.metrics.exists() and self.metrics.stat().st_size:
+                names = (self.metrics.with_suffix(f".{number}.jsonl") for number in itertools.count(1))
+                kept = self.metrics.rename(next(name for name in names if not name.exists()))
+                warn(f"There is no checkpoint, so the run starts again. Its earlier metrics are now in {kept}.")
+            self.metrics.touch()
+            cut_metrics(self.metrics, step)
+            saved = self.folder / "config.yaml"
+            OmegaConf.save(_literal(asdict(config)), partial_of(saved))
+            partial_of(saved).replace(saved)
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.folder}: {error.strerror}.") from None
+
+    def _clear_exports(self) -> None:
+        exports = (self.adapter, self.best_model, self.model)
+        for folder in [*map(partial_of, exports), *self.checkpoints.glob(partial_of(Path("step-*")).name)]:
+            shutil.rmtree(folder, ignore_errors=True)
+        step = self.last_step() if any(map(Path.exists, exports)) else 0
+        for folder in filter(Path.exists, exports):
+            say(f"The export of step {step} is now in {set_aside(folder, f'{folder.name}-step-{step}{{}}')}.")
 
 
 def _literal(value: Any) -> Any:

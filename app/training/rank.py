@@ -1,63 +1,122 @@
-"""The process of one rank. `launch` starts it."""
+"""The process of one rank, whether `launch` started it or the user's own launcher did."""
 
 import os
 import pickle
 import signal
 import sys
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from transformers.utils import logging as transformers_logging
 
+from app.cluster import Place
 from app.lifetime import exit_with_parent
-from app.messages import UserError, first_line
-from app.training.launch import FAILURE_FILE, JOB_FILE
-from app.training.loop import Job, train
+from app.messages import UserError
+from app.training.failures import describe_failure
+from app.training.identity import Identity, changes
+from app.training.job import Job
+from app.training.launch import FAILURE_FILE, JOB_FILE, STOP_FILE, STOP_SIGNALS, network_defaults, post
+from app.training.loop import train
 from app.training.mesh import Mesh
+from app.training.resume import Plan
+
+# Machines may differ in these keys, and in where the model and the data lie.
+_OWN_KEYS = {"parallel.machine_rank", "parallel.address"}
+_SHARED_GROUPS = ("lora", "collator", "parallel", "objective", "optimizer", "train", "checkpoint")
+
+_received: list[int] = []
 
 
-def run_rank(work: Callable[[Any], None]) -> None:
+@dataclass(frozen=True)
+class Orders:
+    job: Job
+    identity: Identity
+    plan: Plan | None
+    """Only rank 0's counts, and other machines have none."""
+
+
+def run_rank(work: Callable[[Any], object]) -> None:
     """Call `work` with the launcher's job. A failure is left for the launcher, which reports the first."""
     folder = Path(sys.argv[1])
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the launcher speaks for an interrupted job
-    exit_with_parent(wanted=folder.exists)  # the launcher removes the folder when the job ends
-    transformers_logging.disable_progress_bar()
-    if os.environ.get("RANK", "0") != "0":
-        transformers_logging.set_verbosity_error()
+    _set_up()
+    # The launcher removes the folder when the job ends.
+    exit_with_parent(int(sys.argv[2]), wanted=lambda: folder.exists() and not (folder / FAILURE_FILE).exists())
     try:
         work(pickle.loads((folder / JOB_FILE).read_bytes()))
     except Exception as error:
-        own = folder / f"failure-{os.getpid()}.txt"
-        own.write_text(_describe(error), encoding="utf-8", errors="backslashreplace")
-        with suppress(FileExistsError):
-            os.link(own, folder / FAILURE_FILE)
+        post(folder / FAILURE_FILE, describe_failure(error))
         sys.stdout.flush()
         os._exit(1)  # an orderly exit would wait for ranks that are stuck in a collective
     if dist.is_initialized():
         dist.destroy_process_group()
+    sys.stdout.flush()
+    os._exit(0)  # all is written, and taking torch apart in good order would only cost time
 
 
-def _describe(error: Exception) -> str:
-    rank = os.environ.get("RANK", "0")
-    if isinstance(error, UserError):
-        return str(error)
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-        return (
-            f"Rank {rank} ran out of memory: {first_line(error)}\nLower collator.max_tokens or "
-            "dataset.max_length, raise parallel.cp, or add train.activation_checkpointing=true or "
-            "parallel.shard=true."
-        )
-    return f"Rank {rank} failed.\n{''.join(traceback.format_exception(error)).rstrip()}"
+def be_rank(orders: Orders, place: Place) -> int:
+    """Train in this process. Returns the signal that stopped the run, or 0."""
+    os.environ.update(network_defaults(place) | dict(os.environ))
+    _set_up()
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        exit_with_parent()
+    try:
+        stopped = _train(orders, lambda: max(_received, default=0))
+    except Exception as error:
+        raise UserError(describe_failure(error)) from None
+    dist.destroy_process_group()
+    return stopped
 
 
-def _train(job: Job) -> None:
-    train(job, Mesh.join(job.config.parallel.cp))
+def _set_up() -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda number, _: _received.append(number))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # the launcher held them back until now
+    transformers_logging.disable_progress_bar()
+    if os.environ.get("RANK", "0") != "0":
+        transformers_logging.set_verbosity_error()
+
+
+def _train(orders: Orders, stop_signal: Callable[[], int]) -> int:
+    parallel = orders.job.config.parallel
+    mesh = Mesh.join(parallel.cp, parallel.timeout)
+    stopped = train(orders.job, _agree(orders, mesh), mesh, stop_signal)
+    mesh.largest(0)  # no machine reports success before the first has written all
+    return stopped
+
+
+def _agree(orders: Orders, mesh: Mesh) -> Plan:
+    """Rank 0's plan, once it is sure that every machine has the same job and sees the same folder."""
+    config, own = orders.job.config, orders.identity
+    facts = {f"{group}.{key}": v for group in _SHARED_GROUPS for key, v in asdict(getattr(config, group)).items()}
+    facts = {key: value for key, value in facts.items() if key not in _OWN_KEYS} | own.model
+    facts |= {"the model's config": own.architecture, "the data's tokens": [own.tokens, own.held_out]}
+    plan, first = mesh.from_main((orders.plan, facts))
+    assert plan is not None
+    problem = None
+    if different := changes(first, facts):
+        problem = f"Rank {mesh.rank} was given another job than rank 0. What differs: {'; '.join(different)}."
+    elif not plan.outputs.metrics.exists():
+        problem = f"Rank {mesh.rank} cannot see {plan.outputs.folder}. Set an output_dir that all machines share."
+    if problem := next(filter(None, mesh.collect(problem)), None):
+        raise UserError(problem)
+    return plan
+
+
+def _launched(orders: Orders) -> None:
+    stop = Path(sys.argv[1]) / STOP_FILE
+
+    def stop_signal() -> int:
+        with suppress(FileNotFoundError):
+            return int(stop.read_bytes())
+        return max(_received, default=0)
+
+    if stopped := _train(orders, stop_signal):
+        post(stop, str(stopped))  # the launcher may not have had the signal itself
 
 
 if __name__ == "__main__":
-    run_rank(_train)
+    run_rank(_launched)

@@ -13,24 +13,25 @@ from typing import Any
 from app.config import Config, Logger
 from app.messages import UserError, first_line
 from app.training.metrics import read_metrics
-from app.training.outputs import Outputs
+from app.training.resume import Plan
 
 _POLL_SECONDS = 1.0
 
 
 @contextmanager
-def tracked(config: Config, outputs: Outputs, sweep: str | None) -> Iterator[None]:
+def tracked(config: Config, plan: Plan, sweep: str | None) -> Iterator[None]:
     if config.logger.name is not Logger.wandb:
         yield
         return
-    run = _start(config, outputs, sweep)
-    done = threading.Event()
+    run = _start(config, plan, sweep)
+    done, metrics = threading.Event(), plan.outputs.metrics
+    start = metrics.stat().st_size  # W&B has had the earlier lines
 
     def follow() -> None:
-        offset, last = 0, False
+        offset, last = start, False
         while not last:
             last = done.wait(_POLL_SECONDS)
-            lines, offset = read_metrics(outputs.metrics, offset)
+            lines, offset = read_metrics(metrics, offset)
             for line in lines:
                 run.log(line)
 
@@ -46,7 +47,7 @@ def tracked(config: Config, outputs: Outputs, sweep: str | None) -> Iterator[Non
         run.finish(exit_code=exit_code)
 
 
-def _start(config: Config, outputs: Outputs, sweep: str | None) -> Any:
+def _start(config: Config, plan: Plan, sweep: str | None) -> Any:
     import wandb  # slow, and absent on some machines that never ask for it
 
     logger = config.logger
@@ -57,7 +58,9 @@ def _start(config: Config, outputs: Outputs, sweep: str | None) -> Any:
             group=logger.group or sweep,
             name=logger.run_name,
             mode=None if logger.mode is None else logger.mode.value,
-            dir=outputs.folder,
+            id=plan.run.id,
+            resume="allow" if plan.progress.step else None,
+            dir=plan.outputs.folder,
             config=asdict(config),
         )
     except wandb.Error as error:

@@ -2,10 +2,11 @@ import signal
 import subprocess
 import time
 
-import psutil
 import pytest
+import torch
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from tests.helpers import HYBRID, command, environment, read_lines, run, save_tiny
+from tests.helpers import HYBRID, command, environment, metrics, read_lines, run, save_tiny
 
 
 @pytest.mark.parametrize(
@@ -40,28 +41,44 @@ def test_a_hybrid_is_refused_under_thd_and_trains_under_bshd(tmp_path):
 
 
 def test_an_error_on_every_rank_is_told_once_and_fails_the_wandb_run(tmp_path, qwen, wandb_runs):
-    arguments = ["parallel.dp=2", "optimizer.lr=1e30", "logger=wandb", "output_dir=out"]
+    arguments = ["parallel.dp=2", "optimizer.lr=1e30", "checkpoint.every=1", "logger=wandb", "output_dir=out"]
     said = run("train", f"model.name_or_path={qwen}", *arguments, cwd=tmp_path, fails=True).stderr
     assert said.count("stops with no export") == 1 and "orders.jsonl:" in said
     assert [found["exit_code"] for found in wandb_runs(tmp_path / "out")] == [1]
     assert not (tmp_path / "out" / "model").exists()
+    dcp_to_torch_save(max(tmp_path.glob("out/checkpoints/*")), tmp_path / "saved.pt")
+    assert all(tensor.isfinite().all() for tensor in torch.load(tmp_path / "saved.pt").values())
 
 
-@pytest.mark.parametrize(("victim", "ranks"), [("rank", 2), ("launcher", 1)])
-def test_when_one_process_is_killed_the_others_end(tmp_path, qwen, victim, ranks):
-    arguments = [f"model.name_or_path={qwen}", f"parallel.cp={ranks}", "train.max_steps=100000", "output_dir=out"]
-    with subprocess.Popen(
-        command("train", *arguments), cwd=tmp_path, env=environment(), stderr=subprocess.PIPE, text=True
-    ) as job:
-        try:
-            lines = tmp_path / "out" / "metrics.jsonl"
-            while job.poll() is None and not (lines.exists() and "grad_norm" in lines.read_text()):
-                time.sleep(0.1)
-            children = psutil.Process(job.pid).children()
-            assert len(children) == ranks
-            (children[-1] if victim == "rank" else job).send_signal(signal.SIGKILL)
-            said = job.communicate(timeout=60)[1]  # returns only when no process holds the pipe
-        finally:
-            job.kill()
-    assert job.returncode != 0 and "Traceback" not in said
-    assert said.count("A rank was killed") == (victim == "rank")
+def test_signals_and_kills_leave_one_run_that_wandb_follows(tmp_path, qwen, wandb_runs):
+    """SIGTERM saves, and ends a sweep too. A killed launcher takes its rank along."""
+    arguments = [f"model.name_or_path={qwen}", "train.max_steps=100000", "logger=wandb", "train.show_answers=0"]
+
+    def broken(number, *more):
+        reached = steps()
+        with subprocess.Popen(
+            command("train", *more, *arguments), cwd=tmp_path, env=environment(), stderr=subprocess.PIPE, text=True
+        ) as job:
+            try:
+                while job.poll() is None and steps() < reached + 30:
+                    time.sleep(0.1)
+                job.send_signal(number)
+                said = job.communicate(timeout=60)[1]  # returns only when no process holds the pipe
+            finally:
+                job.kill()
+        assert "Traceback" not in said
+        return job.returncode
+
+    def steps():
+        lines = tmp_path / "out" / "0" / "metrics.jsonl"
+        return lines.read_text().count("grad_norm") if lines.exists() else 0
+
+    assert broken(signal.SIGTERM, "--multirun", "train.seed=0,1", "output_dir=out") == 128 + signal.SIGTERM
+    out = tmp_path / "out" / "0"
+    assert [path.name for path in out.glob("checkpoints/*")] == [f"step-{steps():08d}"]
+    assert not (tmp_path / "out" / "1").exists()
+    [first] = wandb_runs(out)
+    assert first["losses"] == [line["loss"] for line in metrics(out)[0]]
+
+    assert broken(signal.SIGKILL, f"output_dir={out}") == -signal.SIGKILL
+    assert [path.name.rpartition("-")[2] for path in out.glob("wandb/offline-run-*")] == [first["id"]] * 2

@@ -6,15 +6,10 @@ from omegaconf import OmegaConf
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from app import cli
-from tests.helpers import ORDERS, TEMPLATES, load, pairs, read_lines, reference_loss, run, template, tiny_tokenizer
+from tests.helpers import ORDERS, TEMPLATES, load, metrics, pairs, reference_loss, run, template, tiny_tokenizer
 
 STEP_KEYS = {"step", "epoch", "loss", "grad_norm", "lr", "records", "tokens", "supervised_tokens"}
 STEP_KEYS |= {"computed_tokens", "seconds"}
-
-
-def metrics(folder):
-    lines = read_lines(folder / "metrics.jsonl")
-    return [line for line in lines if "loss" in line], [line for line in lines if "eval_loss" in line]
 
 
 def test_the_main_recipe_trains_a_tiny_qwen3(tmp_path, qwen):
@@ -29,12 +24,15 @@ def test_the_main_recipe_trains_a_tiny_qwen3(tmp_path, qwen):
     assert "Before:" in result.stdout and "After:" in result.stdout and "tokens/s" in result.stderr
     assert cli.to_config(OmegaConf.load(folder / "config.yaml")).train.max_steps == 3
 
-    again = run("train", f"model.name_or_path={qwen}", f"output_dir={folder}", cwd=tmp_path, fails=True)
+    again = run(
+        "train", f"model.name_or_path={qwen}", f"output_dir={folder}", "train.max_steps=3", cwd=tmp_path, fails=True
+    )
     assert "holds a finished run" in again.stderr and metrics(folder)[0] == steps
 
 
 def test_the_main_recipe_trains_smollm2(tmp_path, smollm2):
     small = ["train.max_steps=2", "train.batch_size=2", "dataset.eval_split='train[:2]'", "train.show_answers=0"]
+    small += ["checkpoint.every=null"]
     run("train", "+recipe=qwen_thd", "model=smollm2_135m", "output_dir=out", *small, cwd=tmp_path, HF_HUB_OFFLINE="0")
     before, after = metrics(tmp_path / "out")[1]
     assert after["eval_loss"] < before["eval_loss"]

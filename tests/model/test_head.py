@@ -9,7 +9,7 @@ from app.model.head import LogitTransform, summed_loss, token_losses
 @pytest.mark.parametrize("count", [0, 1, 23])
 @pytest.mark.parametrize(("scale", "softcap"), [(1.0, None), (0.25, None), (2.0, 1.5)])
 def test_chunks_match_plain_cross_entropy(monkeypatch, count, scale, softcap):
-    monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", 5 * 50)
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 5 * 50)
     torch.manual_seed(0)
     inputs = [torch.randn(*shape, requires_grad=True) for shape in ((count, 8), (50, 8), (50,))]
     tokens = torch.randint(50, (count,))

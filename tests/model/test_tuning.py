@@ -7,7 +7,7 @@ from app.batching.steps import BatchSettings, epoch_steps
 from app.model import matmul
 from app.training.engine import Engine
 from app.training.mesh import Mesh
-from app.training.optimizer import build_optimizer, update
+from app.training.optimizer import build_optimizer, clip, update
 from tests.helpers import ORDERS, configure, load, pairs, reference_loss, tiny_model
 
 
@@ -43,7 +43,8 @@ def test_a_step_never_reads_a_value_from_the_device():
 
     with Watch():
         engine.backward(batches, 1)
-        norm = update(model, optimizer, 1e-3, 1.0)
+        norm = clip(model, 1.0)
+        update(optimizer, 1e-3)
         assert reads == []
         norm.item()
         assert len(reads) == 1

@@ -1,11 +1,26 @@
 """Models, records and settings whose first step is compared with the stock model's."""
 
+import functools
+from dataclasses import replace
+
+import peft
 import torch
 from transformers import AutoModelForCausalLM
 
-from app.model.loading import load_data
+from app.config import ParallelConfig
+from app.data.prepare import prepare_data
 from app.training.launch import launch
-from tests.helpers import FAMILIES, HYBRID, TEMPLATES, chat, configure, pairs, reference_loss, save_tiny, write_lines
+from tests.helpers import (
+    FAMILIES,
+    TEMPLATES,
+    chat,
+    configure,
+    pairs,
+    reference_loss,
+    save_tiny,
+    tiny_tokenizer,
+    write_lines,
+)
 
 # dp, cp and FSDP2
 LAYOUTS = {"one": (1, 1, False), "dp2": (2, 1, False), "cp2": (1, 2, False), "cp3": (1, 3, False), "fsdp": (2, 2, True)}
@@ -59,48 +74,84 @@ CASES |= {
     "stock-head": ("qwen3", "mixed", ["model.head=stock"]),
     "recomputed-experts": ("qwen3_moe", "mixed", ["train.activation_checkpointing=true"]),
     "hybrid": ("lfm2", "mixed", ["collator=bshd"]),
+    "lora-bshd": ("llama", "mixed", ["lora.rank=4", "collator=bshd"]),
+    "lora-lonely": ("qwen3", "lonely", ["lora.rank=4", "lora.targets=[q_proj,down_proj]"]),
+    "lora-experts": ("qwen3_moe", "mixed", ["lora.rank=4", "collator=packed"]),
+    "lora-tied-tokens": ("qwen3", "related", ["lora.rank=4", "lora.train_tokens=true"]),
+    "lora-tokens": (
+        "mistral",
+        "related",
+        ["lora.rank=4", "lora.train_tokens=true", "train.activation_checkpointing=true"],
+    ),
 }
+TRAINED_TOKENS = (1, 2)
+
+
+def adapter_values(model):
+    """A fresh adapter's second matrices are zero, which would leave the first without a gradient."""
+    generator = torch.Generator().manual_seed(0)
+    named = sorted(model.named_parameters())
+    return [(name, 0.1 * torch.randn(p.shape, generator=generator)) for name, p in named if ".lora_" in name]
+
+
+def with_adapter(model, lora, adapted):
+    """peft's own, put on by its usual call, on the layers that have a name in `adapted`."""
+    tables = ["embed_tokens"] + ["lm_head"] * (not model.config.tie_word_embeddings)
+    layers = "|".join(name.partition(".lora_A")[0] for name in adapted if ".lora_A" in name)
+    tokens = {table: list(TRAINED_TOKENS) for table in tables} if lora.train_tokens else None
+    settings = peft.LoraConfig(r=4, lora_alpha=8, target_modules=layers, trainable_token_indices=tokens)
+    model = peft.get_peft_model(model, settings).base_model.model
+    model.load_state_dict(dict(adapter_values(model)), strict=False)
+    return model
 
 
 class Bench:
-    """A layout's ranks start once, and run all of its cases."""
+    """A layout's ranks start once, and run all of its cases. `only_in` may give each case a single layout."""
 
-    def __init__(self, folder, precision, device, cases):
+    def __init__(self, folder, precision, device, cases, only_in=None):
         self.folder, self.precision, self.device, self.cases = folder, precision, device, cases
-        self._results = {}
-        for family in FAMILIES:
+        self._only_in, self._results = only_in, {}
+        self._settings, self.reference = functools.cache(self._compose), functools.cache(self._reference)
+        for family in {family for family, _, _ in cases.values()}:
             save_tiny(folder / family, family)
-        save_tiny(folder / "lfm2", "lfm2", **HYBRID)
         for name, records in RECORDS.items():
             write_lines(folder / f"{name}.jsonl", records)
 
-    def prepared(self, name, dp=1, cp=1, shard=False):
-        family, records, overrides = CASES[name]
+    def prepared(self, name):
+        family, records, overrides = self.cases[name]
+        config, data = self._settings(records, tuple(overrides))
+        return replace(config, model=replace(config.model, name_or_path=str(self.folder / family))), data
+
+    def _compose(self, records, overrides):
         config = configure(
-            f"model.name_or_path={self.folder / family}",
             *f"dataset=chat dataset.path={self.folder / records}.jsonl dataset.max_length=331".split(),
             *f"collator.max_tokens=331 train.precision={self.precision}".split(),
-            *f"parallel.dp={dp} parallel.cp={cp} parallel.shard={shard}".split(),
             *overrides,
         )
-        data = load_data(config)[1]
+        data = prepare_data(config.dataset, tiny_tokenizer("forgetful"))
         assert len(data.train) == len(RECORDS[records])
         return config, data
 
-    def reference(self, name):
+    def _reference(self, name, adapted=()):
         """The stock model's loss, its gradients and the number of tokens, in fp32 on the CPU."""
         config, data = self.prepared(name)
         model = AutoModelForCausalLM.from_pretrained(config.model.name_or_path, attn_implementation="eager")
+        model = with_adapter(model, config.lora, adapted) if config.lora.rank else model
         loss = reference_loss(model, pairs(data.train))
         loss.backward()
-        return loss.item(), {key: p.grad for key, p in model.named_parameters()}, data.train.lengths.sum()
+        gradients = {key: p.grad for key, p in model.named_parameters() if p.grad is not None}
+        return loss.item(), gradients, data.train.lengths.sum()
 
     def results(self, layout, name):
-        """For each rank: the loss, the evaluation loss, the computed tokens and the gradients."""
+        """For each rank: the loss, the evaluation loss, the computed tokens and the gradients. Or a refusal."""
         if layout not in self._results:
             self._results[layout] = None  # a launch that fails is not tried again for each case
-            dp, cp, _ = LAYOUTS[layout]
-            cases = {case: self.prepared(case, *LAYOUTS[layout]) for case in self.cases if runs_in(layout, case)}
+            dp, cp, shard = (LAYOUTS | {"shard2": (2, 1, True)})[layout]
+            cases = {}
+            for case in self.cases:
+                if self._only_in(case) == layout if self._only_in else runs_in(layout, case):
+                    config, data = self.prepared(case)
+                    cases[case] = replace(config, parallel=ParallelConfig(dp, cp, shard)), data
             launch((cases, cp, self.device, self.folder / layout), dp * cp, module="tests.training.gradient_rank")
             self._results[layout] = [torch.load(self.folder / f"{layout}.{rank}") for rank in range(dp * cp)]
         return [rank[name] for rank in self._results[layout]]

@@ -2,14 +2,18 @@
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
 
 from app.batching.steps import BatchSettings
-from app.model.loading import load_config, load_model
+from app.messages import UserError
+from app.model.loading import load_config
+from app.model.support import check_support
+from app.model.vocabulary import NewTokens
+from app.model.weights import fill, gathered
 from app.training.engine import Engine
 from app.training.mesh import Mesh
 from app.training.rank import run_rank
 from tests.helpers import whole_step
+from tests.training.cases import TRAINED_TOKENS, adapter_values
 
 
 def work(job):
@@ -21,16 +25,23 @@ def work(job):
         mesh = Mesh.join(cp)
     results = {}
     for name, (config, data) in cases.items():
-        model = load_model(config.model, load_config(config.model))
-        engine = Engine(model, config, mesh, data.pad_id)
-        engine.check(data.train, data.longest)
-        eval_loss = engine.summed_loss(data.train) / data.train.supervised.sum()
-        loss, computed = whole_step(engine, data.train, BatchSettings.of(config))
-        gradients = {
-            key: p.grad.full_tensor() if isinstance(p.grad, DTensor) else p.grad for key, p in model.named_parameters()
-        }
-        results[name] = (loss, float(eval_loss), computed, {key: g.cpu() for key, g in gradients.items()})
+        try:
+            results[name] = first_step(config, data, mesh)
+        except UserError as refusal:
+            results[name] = str(refusal)
     torch.save(results, f"{path}.{mesh.rank}")
+
+
+def first_step(config, data, mesh):
+    check_support(load_config(config.model), config, data.longest, data.largest_id)
+    engine = Engine.load(config, mesh, data.pad_id, NewTokens(template=TRAINED_TOKENS))
+    parameters = dict(engine.scorer.model.named_parameters())
+    fill(parameters, adapter_values(engine.scorer.model))
+    engine.check(data.train, data.longest)
+    eval_loss = engine.summed_loss(data.train) / data.train.supervised.sum()
+    loss, computed = whole_step(engine, data.train, BatchSettings.of(config))
+    gradients = {name: gathered(p.grad).cpu() for name, p in parameters.items() if p.grad is not None}
+    return loss, float(eval_loss), computed, gradients
 
 
 if __name__ == "__main__":

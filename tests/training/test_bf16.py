@@ -5,28 +5,30 @@ import functools
 import pytest
 import torch
 
-from tests.training.cases import Bench
+from tests.training.cases import CASES, Bench
 
 # bf16 keeps 8 bits, so each rounding is worth up to 0.4%. A wrong mask or scale is worth tens of percent.
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 0.005, 0.05
-CASES = ["qwen3-thd", "llama-packed", "qwen3-bshd", "mistral-thd", "gemma2-thd", "lonely-thd"]
-CASES += ["shared-qwen3", "shared-mistral", "shared-packed", "shared-recomputed"]
+NAMES = ["qwen3-thd", "llama-packed", "qwen3-bshd", "mistral-thd", "gemma2-thd", "lonely-thd"]
+NAMES += ["shared-qwen3", "shared-mistral", "shared-packed", "shared-recomputed", "lora-tokens"]
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.fixture(scope="module")
 def bench(tmp_path_factory):
-    return functools.cache(lambda device: Bench(tmp_path_factory.mktemp(device), "bf16", device, CASES))
+    cases = {name: CASES[name] for name in NAMES}
+    return functools.cache(lambda device: Bench(tmp_path_factory.mktemp(device), "bf16", device, cases))
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", NAMES)
 @pytest.mark.parametrize(
     ("device", "layout"),
     [("cpu", "fsdp"), pytest.param("cuda", "one", marks=NEEDS_GPU), pytest.param("cuda", "cp2", marks=NEEDS_GPU)],
 )
 def test_loss_and_raw_gradients_are_close_to_fp32s(bench, device, layout, case):
-    expected_loss, expected, _ = bench(device).reference(case)
-    for loss, eval_loss, _, gradients in bench(device).results(layout, case):
+    results = bench(device).results(layout, case)
+    expected_loss, expected, _ = bench(device).reference(case, adapted=tuple(results[0][-1]))
+    for loss, eval_loss, _, gradients in results:
         assert (loss, eval_loss) == pytest.approx((expected_loss, expected_loss), rel=LOSS_TOLERANCE)
         found, wanted = (torch.cat([each[name].flatten() for name in expected]) for each in (gradients, expected))
         assert found.dtype is torch.float32 and (found - wanted).norm() / wanted.norm() < GRADIENT_TOLERANCE

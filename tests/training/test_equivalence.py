@@ -14,9 +14,11 @@ def bench(tmp_path_factory):
 
 @pytest.mark.parametrize(("layout", "case"), [(a, b) for a in LAYOUTS for b in CASES if runs_in(a, b)])
 def test_loss_and_raw_gradients_match_the_stock_model(bench, layout, case):
-    expected_loss, expected, tokens = bench.reference(case)
-    for loss, eval_loss, computed, gradients in bench.results(layout, case):
+    results = bench.results(layout, case)
+    expected_loss, expected, tokens = bench.reference(case, adapted=tuple(results[0][-1]))
+    for loss, eval_loss, computed, gradients in results:
         assert (loss, eval_loss) == pytest.approx((expected_loss, expected_loss), rel=TOLERANCE)
+        assert gradients.keys() == expected.keys()
         for name, gradient in expected.items():
             assert (gradients[name] - gradient).norm() / gradient.norm() < TOLERANCE, name
         if "shared" in case and LAYOUTS[layout][0] == 1:

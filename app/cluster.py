@@ -1,0 +1,105 @@
+"""Where this process stands in a run: on which machine, and whether another launcher has made it a rank."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from app.config import ParallelConfig
+from app.messages import UserError
+
+DEFAULT_PORT = 29500
+
+
+@dataclass(frozen=True)
+class Place:
+    machines: int = 1
+    machine: int = 0
+    host: str = "127.0.0.1"
+    port: int = 0
+    """Of the rendezvous; 0 is any free one."""
+    local_rank: int | None = None
+    """Set where this process is itself a rank, and so must start none."""
+    local_ranks: int = 0
+
+    @property
+    def leads(self) -> bool:
+        """One process of a run holds the output folder, chooses the checkpoint and reports to W&B."""
+        return self.machine == 0 and not self.local_rank
+
+    @property
+    def alone(self) -> bool:
+        """Whether the command runs only once."""
+        return self.machines == 1 and self.local_rank is None
+
+    def rank_variables(self) -> dict[str, str]:
+        """What torchrun sets, and Slurm does not."""
+        variables = {
+            "RANK": self.machine * self.local_ranks + (self.local_rank or 0),
+            "WORLD_SIZE": self.machines * self.local_ranks,
+            "LOCAL_RANK": self.local_rank,
+            "LOCAL_WORLD_SIZE": self.local_ranks,
+            "MASTER_ADDR": self.host,
+            "MASTER_PORT": self.port,
+        }
+        return {name: str(value) for name, value in variables.items()}
+
+
+def locate(parallel: ParallelConfig, environment: Mapping[str, str]) -> Place:
+    """A launcher's variables come first, then `parallel.machines`, and then Slurm's."""
+    if {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= set(environment):
+        return _under_torchrun(parallel, environment)
+    # Only a task of `srun` has this variable. The batch script itself has most of the others.
+    tasks = int(environment.get("SLURM_STEP_NUM_TASKS", 1))
+    if parallel.machines is None and tasks > 1:
+        return _under_slurm(parallel, environment, tasks)
+    if (parallel.machines or 1) == 1:
+        return Place(1, 0, *_address(parallel.address)) if parallel.address else Place()
+    machine = environment.get("SLURM_NODEID") if parallel.machine_rank is None else parallel.machine_rank
+    if machine is None:
+        raise UserError("Each machine needs its number. Add parallel.machine_rank=0 on the first, 1 on the next.")
+    return Place(parallel.machines or 1, int(machine), *_rendezvous(parallel, environment, None))
+
+
+def _under_torchrun(parallel: ParallelConfig, environment: Mapping[str, str]) -> Place:
+    rank, ranks, local_rank = (int(environment[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+    local_ranks = int(environment.get("LOCAL_WORLD_SIZE", ranks))
+    if ranks % local_ranks or rank % local_ranks != local_rank:
+        raise UserError("Every machine must run the same number of ranks. Change the launcher's settings.")
+    address = (environment["MASTER_ADDR"], int(environment["MASTER_PORT"]))
+    place = Place(ranks // local_ranks, rank // local_ranks, *address, local_rank, local_ranks)
+    if parallel.machines not in (None, place.machines) or parallel.machine_rank not in (None, place.machine):
+        raise UserError(
+            f"The launcher made this machine number {place.machine} of {place.machines}. "
+            "Add parallel.machines=null parallel.machine_rank=null."
+        )
+    if parallel.address is not None and _address(parallel.address) != address:
+        raise UserError("The launcher has already chosen where the ranks meet. Add parallel.address=null.")
+    return place
+
+
+def _under_slurm(parallel: ParallelConfig, environment: Mapping[str, str], tasks: int) -> Place:
+    machines, machine, local_rank = (int(environment[f"SLURM_{n}"]) for n in ("STEP_NUM_NODES", "NODEID", "LOCALID"))
+    if tasks % machines or local_rank >= tasks // machines:
+        raise UserError("Every machine must run the same number of tasks. Give srun --ntasks-per-node.")
+    address = _rendezvous(parallel, environment, "127.0.0.1" if machines == 1 else None)
+    if tasks == machines:
+        return Place(machines, machine, *address)  # each task starts its machine's ranks
+    return Place(machines, machine, *address, local_rank, tasks // machines)
+
+
+def _rendezvous(parallel: ParallelConfig, environment: Mapping[str, str], otherwise: str | None) -> tuple[str, int]:
+    if parallel.address is not None:
+        return _address(parallel.address)
+    if (host := environment.get("MASTER_ADDR", otherwise)) is None:
+        raise UserError(f"The machines need a place to meet. Add parallel.address=FIRST_MACHINE:{DEFAULT_PORT}.")
+    return host, int(environment.get("MASTER_PORT", DEFAULT_PORT))
+
+
+def _address(text: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(f"//{text}")
+        if parts.hostname and not parts.path:
+            return parts.hostname, parts.port or DEFAULT_PORT
+    except ValueError:
+        pass
+    raise UserError(f"parallel.address is {text}. Set it to HOST or HOST:PORT.")

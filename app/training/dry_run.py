@@ -1,0 +1,77 @@
+"""`train.dry_run=true`: what a run would do and need, found without weights or a GPU."""
+
+import itertools
+
+import torch
+
+from app.batching.batcher import Batcher
+from app.batching.steps import BatchSettings, Step, all_steps, count_steps
+from app.config import Precision
+from app.messages import say
+from app.model.building import adapt
+from app.model.costs import estimate_costs
+from app.model.loading import empty_model, load_config
+from app.training.footprint import Footprint, Load
+from app.training.job import Job
+
+_STEPS_LAID_OUT = 8
+
+
+def dry_run(job: Job, machines: int) -> None:
+    config, corpus = job.config, job.data.train
+    dp, cp = config.parallel.dp or 1, config.parallel.cp
+    settings = BatchSettings.of(config)
+    count = count_steps(corpus, settings, config.train)
+
+    tokens = supervised = 0
+    chosen: dict[str | int, Step] = {}
+    most = {"tokens": 0, "longest": 0}
+    for number, step in enumerate(itertools.islice(all_steps(corpus, settings), count)):
+        lengths = corpus.lengths[list(step.samples)]
+        tokens, supervised = tokens + lengths.sum(), supervised + corpus.supervised[list(step.samples)].sum()
+        if number < _STEPS_LAID_OUT:
+            chosen[number] = step
+        for name, size in (("tokens", lengths.sum()), ("longest", lengths.max())):
+            if size > most[name]:
+                most[name], chosen[name] = size, step
+
+    model = empty_model(config.model, load_config(config.model))
+    adapt(model, config, job.tokens)
+    # bf16 is all but unused on a CPU, so it is taken to mean a plan for GPUs.
+    on_gpu = torch.cuda.device_count() > 0 or config.train.precision is Precision.bf16
+    footprint = Footprint(model, config, machines, "cuda" if on_gpu else "cpu")
+    batcher = Batcher(config.collator, job.data.pad_id, dp, cp, estimate_costs(model.config))
+    loads = {}
+    for key, step in chosen.items():
+        assignment = batcher.assign(corpus, step)
+        groups = ([*batcher.batches(corpus, assignment, rank)] for rank in range(dp))
+        loads[key] = [Load.of([batcher.shard(b, rank) for b in group]) for group in groups for rank in {0, cp - 1}]
+    every = [load for step in loads.values() for load in step]
+    usual = [footprint.traffic(load) for key, step in loads.items() if isinstance(key, int) for load in step]
+    fewest, most_batches = (bound(load.micro_batches for load in every) for bound in (min, max))
+
+    say(
+        f"\nDry run of {config.model.name_or_path}: {config.collator.layout}, dp {dp} x cp {cp} on {machines} "
+        f"machine(s), {'GPU' if on_gpu else 'CPU'}, {config.train.precision}. Nothing is trained.\n"
+        f"Parameters: {footprint.total:,}, of which {footprint.trained:,} are trained\n"
+        f"Steps: {count:,}\n"
+        f"Tokens: {tokens:,}, of which {supervised:,} are supervised; {tokens // count:,} a step\n"
+        f"Micro-batches: {fewest}{f' to {most_batches}' * (most_batches > fewest)} a step on each rank, of up to "
+        f"{max(load.tokens for load in every):,} tokens"
+    )
+    _show("Estimated memory per rank", max(map(footprint.memory, every), key=lambda parts: sum(parts.values())))
+    _show("Estimated traffic per step and rank", {use: sum(t[use] for t in usual) / len(usual) for use in usual[0]})
+    say(f"A checkpoint: {_size(footprint.checkpoint())} on disk and, while it is written, in the hosts' memory")
+    if not on_gpu:
+        say("To plan for GPUs from here, add train.precision=bf16 and their number as parallel.dp.")
+
+
+def _show(title: str, parts: dict[str, float]) -> None:
+    say(f"{title}: {_size(sum(parts.values()))}")
+    for use, size in parts.items():
+        if size:
+            say(f"  {_size(size):>11}  {use}")
+
+
+def _size(size: float) -> str:
+    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"

@@ -1,0 +1,103 @@
+"""What a run is made of, in a form that tells a later start, or another machine, what differs."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from app.config import Config
+from app.data.corpus import Corpus, Data
+from app.data.prepare import NOT_IN_KEY, software
+from app.digests import file_digests
+from app.model.loading import saved_config
+
+Facts = dict[str, Any]
+
+_INCIDENTAL = {"transformers_version", "_name_or_path", "_commit_hash"}
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Contents count, and paths do not: a run may move, with its model and data, to another machine.
+
+    In `Facts`, a name with a space stands for a digest, and any other is a key of the config.
+    """
+
+    model: Facts
+    architecture: Facts
+    tokens: str
+    sources: Facts
+    """What the tokens came from, to say why they differ."""
+    software: str
+    held_out: str
+    tuning: Facts
+    """What may change in the middle of a run."""
+
+    @classmethod
+    def of(
+        cls, config: Config, tokenizer: PreTrainedTokenizerBase, data: Data, weights: list[Path], rows: tuple[int, ...]
+    ) -> "Identity":
+        """`rows` are the tokens whose embeddings train beside an adapter."""
+        lora, architecture = config.lora, saved_config(config.model) | config.model.config
+        model = {
+            "the model's weights": _digest(file_digests(weights)),
+            "the tokenizer's vocabulary": _digest(sorted(tokenizer.get_vocab().items())),
+            "the tokens that lora.train_tokens trains": _digest(rows),
+            "model.random_init": config.model.random_init,
+            "objective.name": config.objective.name,
+            "lora.rank": lora.rank,
+            "lora.alpha": lora.rank and (lora.alpha or 2 * lora.rank),
+            "lora.targets": lora.targets and sorted(lora.targets),
+        }
+        sources = {
+            "the contents of the data set's files": _digest([part.fingerprint for part in data.train.parts]),
+            "the chat template": _digest(tokenizer.chat_template),
+            "the tokenizer's rules": _digest([tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map]),
+        }
+        sources |= _flat("dataset", {k: v for k, v in asdict(config.dataset).items() if k not in NOT_IN_KEY})
+        tuning = _flat("optimizer", asdict(config.optimizer)) | _flat("objective", asdict(config.objective))
+        tuning |= {"train.precision": config.train.precision, "lora.dropout": lora.dropout}
+        return cls(
+            model=_plain(model),
+            architecture=_plain({key: value for key, value in architecture.items() if key not in _INCIDENTAL}),
+            tokens=_tokens(data.train),
+            sources=_plain(sources),
+            software=software(),
+            held_out=_digest([_tokens(corpus) for corpus in data.held_out.values()]),
+            tuning=_plain(tuning),
+        )
+
+    def model_changes(self, old: "Identity") -> list[str]:
+        before = dict.fromkeys(self.architecture) | old.architecture
+        return changes(old.model, self.model) + [f"model.config.{c}" for c in changes(before, self.architecture)]
+
+
+def changes(old: Facts, new: Facts) -> list[str]:
+    """Among the facts of `old`: an earlier release may have kept fewer."""
+    return [
+        name if " " in name else f"{name} (was {json.dumps(value):.60}, is {json.dumps(new.get(name)):.60})"
+        for name, value in old.items()
+        if new.get(name) != value
+    ]
+
+
+def _tokens(corpus: Corpus) -> str:
+    return _digest([(part.store.digest, part.weight) for part in corpus.parts])
+
+
+def _flat(prefix: str, value: Any) -> Facts:
+    if not isinstance(value, dict) or prefix.endswith(("blend", "template_kwargs", "eval_sets")):
+        return {prefix: value}
+    return {name: item for key in value for name, item in _flat(f"{prefix}.{key}", value[key]).items()}
+
+
+def _plain(facts: Facts) -> Facts:
+    """As they come back from a checkpoint."""
+    return json.loads(json.dumps(facts, default=str))
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:32]

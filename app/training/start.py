@@ -1,0 +1,80 @@
+"""One run of the command: prepare the job, and start its ranks or, under another launcher, be one of them."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+
+from app.cluster import Place, locate
+from app.config import Config
+from app.messages import Stopped, UserError, say
+from app.training.dry_run import dry_run
+from app.training.identity import Identity
+from app.training.job import Job, count_gpus, fit_to_devices, identify, prepare_job
+from app.training.launch import launch
+from app.training.metrics import read_metrics
+from app.training.outputs import Outputs
+from app.training.rank import Orders, be_rank
+from app.training.resume import Plan, plan_run
+from app.training.tracking import tracked
+
+
+def run_job(config: Config, sweep: str | None = None) -> float | None:
+    """Returns the last held-out loss, if there is one."""
+    if config.train.dry_run:
+        place = Place(config.parallel.machines or 1)
+        dry_run(prepare_job(fit_to_devices(config, *count_gpus(), place)), place.machines)
+        return None
+    place = locate(config.parallel, os.environ)
+    if sweep is not None and not place.alone:
+        raise UserError("A sweep starts its own ranks, on one machine. Run one job at a time, without --multirun.")
+    if place.local_rank is not None:
+        os.environ.update(place.rank_variables())
+    outputs = Outputs(Path(config.output_dir).expanduser().absolute())
+
+    with ExitStack() as stack:
+        with _muted(bool(place.local_rank)):
+            config = fit_to_devices(config, *count_gpus(), place)
+            if place.leads:
+                stack.enter_context(outputs.claimed())
+            job = prepare_job(config)
+            identity = identify(job)
+        plan = stack.enter_context(_leading(job, identity, outputs, sweep)) if place.leads else None
+        orders = Orders(job, identity, plan)
+        if place.local_rank is None:
+            ranks = (config.parallel.dp or 1) * config.parallel.cp
+            signal = launch(orders, ranks, place=place, parallel=config.parallel)
+        else:
+            signal = be_rank(orders, place)
+        if signal:
+            raise Stopped(signal)
+    if not place.leads:
+        return None
+    say(f"\nThe model is in {outputs.model}")
+    losses = [line["eval_loss"] for line in read_metrics(outputs.metrics)[0] if "eval_loss" in line]
+    return losses[-1] if losses else None
+
+
+@contextmanager
+def _leading(job: Job, identity: Identity, outputs: Outputs, sweep: str | None) -> Iterator[Plan]:
+    config = job.config
+    plan = plan_run(config, job.data.train, identity, outputs)
+    outputs.begin(config, plan.progress.step)
+    say(
+        f"Training {config.model.name_or_path} for {plan.run.steps} steps: {config.collator.layout}, dp "
+        f"{config.parallel.dp} x cp {config.parallel.cp} on {'GPU' if count_gpus()[0] else 'CPU'}, "
+        f"{config.train.precision}."
+    )
+    with tracked(config, plan, sweep):
+        yield plan
+
+
+@contextmanager
+def _muted(muted: bool) -> Iterator[None]:
+    """Where every rank prepares the job, the first on each machine speaks for them all."""
+    with ExitStack() as stack:
+        if muted:
+            stack.enter_context(redirect_stdout(io.StringIO()))
+            stack.enter_context(redirect_stderr(io.StringIO()))
+        yield

@@ -1,0 +1,60 @@
+"""python -m benchmarks.layouts: the dry run's estimates for large layouts, as the manual's table has them."""
+
+from dataclasses import replace
+
+from app.config import Config, LoraConfig, ModelConfig, ParallelConfig, Precision, TrainConfig
+from app.model.building import adapt
+from app.model.loading import empty_model
+from app.model.vocabulary import NewTokens
+from app.training.footprint import Footprint, Load
+from benchmarks.models import SHAPES, config_of
+
+GPUS_IN_A_MACHINE = 8
+# The model, a document's tokens, the GPUs, CP, and words for the other settings.
+ROWS = [
+    ("Qwen3-0.6B", 4096, 1, 1, ""),
+    ("Qwen3-0.6B", 32768, 1, 1, "recompute"),
+    ("Qwen3-0.6B", 131072, 8, 8, "shard"),
+    ("Qwen3-0.6B", 4096, 64, 1, ""),
+    ("Qwen3-8B", 4096, 1, 1, "LoRA"),
+    ("Qwen3-8B", 32768, 1, 1, "LoRA recompute"),
+    ("Qwen3-8B", 4096, 8, 1, "shard"),
+    ("Qwen3-8B", 32768, 8, 2, "shard recompute"),
+    ("Qwen3-8B", 131072, 8, 8, "shard recompute"),
+    ("Qwen3-8B", 32768, 64, 8, "shard"),
+    ("Qwen3-8B", 4096, 512, 1, "shard within"),
+    ("Qwen3-8B", 131072, 512, 8, "shard within recompute"),
+    ("Qwen3-30B-A3B", 4096, 2, 1, "LoRA shard recompute"),
+    ("Qwen3-30B-A3B", 4096, 8, 2, "shard recompute"),
+    ("Qwen3-30B-A3B", 32768, 16, 2, "shard recompute"),
+    ("Qwen3-30B-A3B", 131072, 64, 8, "shard recompute"),
+    ("Qwen3-30B-A3B", 4096, 512, 1, "shard"),
+    ("Qwen3-30B-A3B", 131072, 512, 8, "shard recompute"),
+]
+
+
+def one_document(tokens: int, cp: int) -> Load:
+    """Under the zigzag, a rank's two chunks see a document's worth of keys, and its keys go to 3/4 of the others."""
+    own = tokens // cp
+    return Load(1, own, own, keys=tokens * (cp > 1), sent=3 * own * (cp - 1) // 4)
+
+
+def table() -> list[str]:
+    lines = ["| Model | Tokens | GPUs | CP | Settings | GiB a GPU | GiB sent a GPU and step |", "|---" * 7 + "|"]
+    for name, tokens, gpus, cp, settings in ROWS:
+        config = Config(
+            lora=LoraConfig(rank=16 if "LoRA" in settings else None),
+            parallel=ParallelConfig(gpus // cp, cp, "shard" in settings, "within" in settings),
+            train=replace(TrainConfig(), precision=Precision.bf16, activation_checkpointing="recompute" in settings),
+        )
+        model = empty_model(ModelConfig(name), config_of(SHAPES[name]))
+        adapt(model, config, NewTokens())
+        footprint, load = Footprint(model, config, max(gpus // GPUS_IN_A_MACHINE, 1), "cuda"), one_document(tokens, cp)
+        sizes = (f"{sum(parts(load).values()) / 2**30:.0f}" for parts in (footprint.memory, footprint.traffic))
+        cells = [name, f"{tokens // 1024}k", gpus, cp, ", ".join(settings.split()), *sizes]
+        lines.append(f"| {' | '.join(map(str, cells))} |")
+    return lines
+
+
+if __name__ == "__main__":
+    print("\n".join(table()))

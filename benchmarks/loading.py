@@ -1,0 +1,83 @@
+"""python -m benchmarks.loading: a rank's peak memory as it loads, saves and exports, and a save's pause."""
+
+import json
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+from app.batching.steps import BatchSettings
+from app.config import Config, ModelConfig, ParallelConfig
+from app.model.vocabulary import NewTokens
+from app.training.checkpoints import Progress, Run
+from app.training.engine import Engine
+from app.training.export import Exporter
+from app.training.identity import Identity
+from app.training.launch import launch
+from app.training.mesh import Mesh
+from app.training.optimizer import build_optimizer, update
+from app.training.outputs import Outputs
+from app.training.rank import run_rank
+from app.training.resume import Plan
+from app.training.state import Saver, State
+from benchmarks.models import SHAPES, save_model
+
+
+def peak_mib() -> float:
+    """Of this process. Unlike `getrusage`, this does not start from the peak of the process that forked it."""
+    lines = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+    return int(lines["VmHWM"].split()[0]) / 1024
+
+
+def measure(job: tuple[Config, Path]) -> None:
+    config, folder = job
+    mesh = Mesh.join(cp=1)
+    figures = {"Before loading": peak_mib()}
+    engine = Engine.load(config, mesh, 0, NewTokens())
+    figures["Loaded"] = peak_mib()
+    tokenizer = AutoTokenizer.from_pretrained(config.model.name_or_path)
+    Exporter(engine, config.model, tokenizer, []).whole(Path(tempfile.mkdtemp(dir=folder)) if mesh.is_main else None)
+    figures["Exported"] = peak_mib()
+    if not config.parallel.shard:
+        figures |= pauses(engine, config, Outputs(folder))
+    largest = {name: max(rank[name] for rank in mesh.collect(figures)) for name in figures}
+    if mesh.is_main:
+        (folder / "figures.json").write_text(json.dumps(largest))
+
+
+def pauses(engine: Engine, config: Config, outputs: Outputs) -> dict[str, float]:
+    """Of the second save of each kind, so that neither pays for memory that is touched for the first time."""
+    model = engine.scorer.model
+    optimizer = build_optimizer(model, config.optimizer)
+    sum(parameter.sum() for parameter in model.parameters()).backward()
+    update(optimizer, 0)
+    outputs.metrics.touch()
+    plan = Plan(outputs, Run("", 4, BatchSettings(), Identity({}, {}, "", {}, "", "", {})), Progress())
+    seconds = {}
+    with Saver(State(model, optimizer, engine.mesh), plan, replace(config.checkpoint, keep=1), engine.mesh, False) as s:
+        for step, background in enumerate((False, False, True, True), start=1):
+            began = time.perf_counter()
+            s.save(Progress(step), background)
+            seconds["Seconds of a background save" if background else "Seconds of a save"] = time.perf_counter() - began
+            s.wait()
+    return seconds
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        save_model(Path(name) / "model", SHAPES["Qwen3-0.6B"] | {"vocab_size": 16384})
+        for ranks in (1, 2, 4):
+            config = Config(model=ModelConfig(f"{name}/model"), parallel=ParallelConfig(ranks, shard=ranks > 1))
+            with tempfile.TemporaryDirectory(dir=name) as folder:
+                launch((config, Path(folder)), ranks, module="benchmarks.loading", parallel=config.parallel)
+                figures = json.loads((Path(folder) / "figures.json").read_text())
+            print(
+                f"{ranks} rank(s): " + "; ".join(f"{name} {value:,.1f}" for name, value in figures.items()), flush=True
+            )
+
+
+if __name__ == "__main__":
+    run_rank(measure) if sys.argv[1:] else main()

@@ -1,0 +1,44 @@
+"""Models of a real shape with random weights, and a tokenizer for the generated data. They need no network."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedTokenizerFast
+
+from benchmarks.workloads import WORDS
+
+Shape = dict[str, Any]
+
+_QWEN3 = {"num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8, "vocab_size": 151936}
+_LARGE = {"num_attention_heads": 32, "tie_word_embeddings": False}
+SHAPES: dict[str, Shape] = {
+    "Qwen3-0.6B": _QWEN3 | {"hidden_size": 1024, "intermediate_size": 3072},
+    "Qwen3-1.7B": _QWEN3 | {"hidden_size": 2048, "intermediate_size": 6144},
+    "Qwen3-8B": _QWEN3 | _LARGE | {"num_hidden_layers": 36, "hidden_size": 4096, "intermediate_size": 12288},
+    "Qwen3-30B-A3B": _QWEN3
+    | _LARGE
+    | {"model_type": "qwen3_moe", "num_hidden_layers": 48, "num_key_value_heads": 4, "hidden_size": 2048}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    "Llama-3-8B": _LARGE
+    | {"model_type": "llama", "num_hidden_layers": 32, "num_key_value_heads": 8, "vocab_size": 128256}
+    | {"hidden_size": 4096, "intermediate_size": 14336},
+}
+
+
+def config_of(shape: Shape) -> PreTrainedConfig:
+    usual = {"model_type": "qwen3", "head_dim": 128, "tie_word_embeddings": True, "max_position_embeddings": 2**17}
+    return AutoConfig.for_model(**usual | shape)
+
+
+def save_model(folder: Path, shape: Shape) -> None:
+    vocabulary = ["<unk>", "<|im_start|>", "<|im_end|>", "system", "user", "assistant", *WORDS]
+    backend = Tokenizer(models.WordLevel({word: at for at, word in enumerate(vocabulary)}, "<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens(vocabulary[:3])
+    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", pad_token="<unk>").save_pretrained(folder)
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        AutoModelForCausalLM.from_config(config_of(shape), dtype=torch.bfloat16).save_pretrained(folder)
+    torch.cuda.empty_cache()
