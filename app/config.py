@@ -15,6 +15,14 @@ class DatasetKind(StrEnum):
     chat = "chat"
     prompt_completion = "prompt_completion"
     alpaca = "alpaca"
+    preference = "preference"
+    text = "text"
+    indexed = "indexed"
+
+
+class TokenType(StrEnum):
+    uint16 = "uint16"
+    uint32 = "uint32"
 
 
 class Overlong(StrEnum):
@@ -22,6 +30,7 @@ class Overlong(StrEnum):
     truncate = "truncate"
     truncate_left = "truncate_left"
     error = "error"
+    split = "split"  # type: ignore[assignment]
 
 
 class Rendering(StrEnum):
@@ -59,6 +68,9 @@ class Schedule(StrEnum):
 
 class Objective(StrEnum):
     sft = "sft"
+    dpo = "dpo"
+    prefix_lm = "prefix_lm"
+    semi_causal = "semi_causal"
 
 
 class Logger(StrEnum):
@@ -105,6 +117,11 @@ class Columns:
     instruction: str | None = None
     input: str | None = None
     output: str | None = None
+    chosen: str | None = None
+    rejected: str | None = None
+    text: str | None = None
+    input_ids: str | None = None
+    labels: str | None = None
 
 
 @dataclass
@@ -117,8 +134,9 @@ class TrainOn:
 
 @dataclass
 class Markers:
-    """Opening and closing text of the inline blocks."""
+    """Opening and closing text of the inline blocks and, for tokenized conversations, of an assistant's turn."""
 
+    assistant: list[str] | None = None
     reasoning: list[str] = field(default_factory=lambda: ["<think>", "</think>"])
     tool_call: list[str] = field(default_factory=lambda: ["<tool_call>", "</tool_call>"])
     tool_response: list[str] = field(default_factory=lambda: ["<tool_response>", "</tool_response>"])
@@ -139,6 +157,10 @@ class DatasetConfig:
     revision: str | None = None
     delimiter: str | None = None
     columns: Columns = field(default_factory=Columns)
+    token_type: TokenType | None = None
+    streaming: bool = False
+    shuffle_buffer: int = 10_000
+    skip_missing_shards: bool = False
     # Which of them are used.
     filter: str | None = None
     shuffle_seed: int | None = None
@@ -160,6 +182,8 @@ class DatasetConfig:
     parse_special_tokens: bool = False
     max_length: int = DEFAULT_ROW_TOKENS
     overlong: Overlong = Overlong.drop
+    plain_text: bool = False
+    concatenate: bool = False
     # The token store.
     cache_dir: str | None = None
     workers: int | None = None
@@ -191,6 +215,13 @@ class ParallelConfig:
 class ObjectiveConfig:
     name: Objective = Objective.sft
     balance_weight: float = 0.0
+    # DPO.
+    beta: float = 0.1
+    label_smoothing: float = 0.0
+    sft_weight: float = 0.0
+    # Semi-causal.
+    span_length: int = 64
+    span_share: float = 0.25
 
 
 @dataclass
@@ -211,6 +242,8 @@ class TrainConfig:
     batch_size: int | None = None
     batch_tokens: int | None = None
     row_tokens: int | None = None
+    bucket_records: int | None = None
+    batch_multiple: int = 1
     epochs: int = 1
     max_steps: int | None = None
     seed: int = 0
@@ -249,6 +282,11 @@ class PreviewConfig:
 
 
 @dataclass
+class PrepareConfig:
+    indexed: str | None = None
+
+
+@dataclass
 class Config:
     version: int = CONFIG_VERSION
     output_dir: str = "${hydra:runtime.output_dir}"
@@ -263,3 +301,4 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     logger: LoggerConfig = field(default_factory=LoggerConfig)
     preview: PreviewConfig = field(default_factory=PreviewConfig)
+    prepare: PrepareConfig = field(default_factory=PrepareConfig)

@@ -6,10 +6,17 @@ from app.messages import say
 
 
 def main(config: Config) -> None:
-    from app.model.loading import load_data  # imports torch, which a mistake in the config need not wait for
+    # These import torch, which a mistake in the config need not wait for.
+    from app.model.loading import load_data
+    from app.report.files import write_tokens
 
-    _, data = load_data(config)
-    say(f"The tokens are in {data.train.parts[0].store.folder.parent}")
+    tokenizer, data = load_data(config)
+    if config.prepare.indexed is not None:
+        write_tokens(data, config.prepare.indexed, len(tokenizer))
+    elif (folder := data.train.parts[0].store.folder) is None:
+        say("A stream is tokenized as it is trained. To write its tokens out, set prepare.indexed=PREFIX.")
+    else:
+        say(f"The tokens are in {folder.parent}")
 
 
 if __name__ == "__main__":

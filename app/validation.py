@@ -14,6 +14,8 @@ from app.config import (
     Logger,
     LoggerConfig,
     LoraConfig,
+    Objective,
+    Overlong,
     ParallelConfig,
     Rendering,
     Schedule,
@@ -31,6 +33,10 @@ _LEAST = {
     "parallel.timeout": 1,
     "lora.rank": 1,
     "objective.balance_weight": 0,
+    "objective.sft_weight": 0,
+    "objective.span_length": 2,
+    "train.bucket_records": 1,
+    "train.batch_multiple": 1,
     "checkpoint.every": 1,
     "checkpoint.keep": 1,
     "optimizer.lr": 0,
@@ -47,11 +53,19 @@ _LEAST = {
     "train.show_answers": 0,
     "preview.samples": 0,
 }
-_DATASET_LEAST = {"max_length": 2, "max_records": 1, "shuffle_seed": 0, "workers": 1}
+_DATASET_LEAST = {"max_length": 2, "max_records": 1, "shuffle_seed": 0, "workers": 1, "shuffle_buffer": 1}
+_RAW = (DatasetKind.text, DatasetKind.indexed)
+_KEYS_OF_OBJECTIVE = {
+    Objective.dpo: ("beta", "label_smoothing", "sft_weight"),
+    Objective.semi_causal: ("span_length", "span_share"),
+}
 _COLUMNS_OF_KIND = {
     DatasetKind.chat: {"messages", "tools", "system"},
     DatasetKind.prompt_completion: {"prompt", "completion", "tools", "system"},
     DatasetKind.alpaca: {"instruction", "input", "output", "system"},
+    DatasetKind.preference: {"prompt", "chosen", "rejected", "tools", "system"},
+    DatasetKind.text: {"text"},
+    DatasetKind.indexed: {"input_ids", "labels"},
 }
 
 
@@ -67,6 +81,8 @@ def validate(config: Config) -> None:
     _check_optimizer(config)
     _check_parallel(config.parallel)
     _check_lora(config)
+    _check_objective(config)
+    _check_dynamic_batches(config)
     if config.logger.name is Logger.local and config.logger != LoggerConfig():
         raise UserError("The logger.* settings are for Weights & Biases. Add logger=wandb, or remove them.")
     dataset = config.dataset
@@ -90,7 +106,7 @@ def validate_dataset(dataset: DatasetConfig) -> None:
     if dataset.delimiter is not None and len(dataset.delimiter) != 1:
         raise UserError("dataset.delimiter is one character, as in \"dataset.delimiter=';'\".")
     for name, pair in vars(dataset.markers).items():
-        if len(pair) != 2 or not all(pair):
+        if pair is not None and (len(pair) != 2 or not all(pair)):
             raise UserError(f"dataset.markers.{name} takes two strings: the opening and the closing one.")
     for name, column in vars(dataset.columns).items():
         if column is not None and name not in _COLUMNS_OF_KIND[dataset.kind]:
@@ -103,6 +119,8 @@ def validate_dataset(dataset: DatasetConfig) -> None:
             raise UserError(f"dataset.alpaca.{name} must contain {' and '.join(fields)}.")
     if dataset.rendering is Rendering.single and dataset.kind is DatasetKind.alpaca and not dataset.as_chat:
         raise UserError("dataset.rendering applies to chat templates. Add dataset.as_chat=true.")
+    _check_kind(dataset)
+    _check_streaming(dataset)
 
 
 def _check_least(section: object, least_values: dict[str, int], prefix: str) -> None:
@@ -190,3 +208,79 @@ def _check_lora(config: Config) -> None:
         raise UserError("lora.targets is empty. For every linear layer, add lora.targets=null.")
     if lora.rank is not None and config.model.random_init and not lora.merge:
         raise UserError("An adapter is of no use without the random weights under it. Add lora.merge=true.")
+
+
+def _changed(section: object, *keys: str) -> str | None:
+    """The first of these keys that is not at its default."""
+    return next((key for key in keys if attrgetter(key)(section) != attrgetter(key)(type(section)())), None)
+
+
+def _check_kind(dataset: DatasetConfig) -> None:
+    kind = dataset.kind
+    if dataset.blend:
+        return  # each source is checked with the settings that it ends up with
+    if kind is not DatasetKind.indexed and (key := _changed(dataset, "token_type", "plain_text", "markers.assistant")):
+        raise UserError(f"dataset.{key} is for data that is tokenized already. Add dataset=indexed.")
+    if kind not in _RAW and (dataset.concatenate or dataset.overlong is Overlong.split):
+        key = "concatenate=false" if dataset.concatenate else "overlong=drop"
+        raise UserError(f"Only plain text can be split or joined, and these are {kind} records. Add dataset.{key}.")
+    plain = kind is DatasetKind.text or dataset.plain_text or dataset.token_type is not None
+    if plain and (key := _changed(dataset, "as_chat", "rendering", "train_on", "markers")):
+        raise UserError(f"dataset.{key} does not apply to plain text, in which every token is trained. Remove it.")
+    if dataset.concatenate and not plain:
+        raise UserError("Conversations cannot be joined. Add dataset.plain_text=true or dataset.concatenate=false.")
+    if dataset.concatenate and dataset.overlong is not Overlong.split:
+        raise UserError("Joined documents are cut wherever a row ends. Add dataset.overlong=split.")
+    if kind is DatasetKind.preference:
+        if dataset.overlong not in (Overlong.drop, Overlong.error):
+            raise UserError("Cutting a pair would change which side is better. Add dataset.overlong=drop.")
+        if dataset.train_on.prompts:
+            raise UserError("A pair's sides have the same prompt, which cancels. Add dataset.train_on.prompts=false.")
+
+
+def _check_streaming(dataset: DatasetConfig) -> None:
+    if not dataset.streaming:
+        if key := _changed(dataset, "shuffle_buffer", "skip_missing_shards"):
+            raise UserError(f"dataset.{key} is for streaming. Add dataset.streaming=true, or remove it.")
+    elif key := _changed(dataset, "shuffle_seed", "max_records"):
+        raise UserError(
+            f"dataset.{key} needs the whole set at hand. A stream is shuffled by train.seed, and ends at "
+            f"train.max_steps. Add dataset.{key}=null."
+        )
+    elif dataset.kind in (DatasetKind.preference, DatasetKind.indexed):
+        why = (
+            "are mapped, whatever their size" if dataset.kind is DatasetKind.indexed else "need a reference pass first"
+        )
+        raise UserError(f"Records of dataset={dataset.kind} {why}. Add dataset.streaming=false.")
+
+
+def _check_objective(config: Config) -> None:
+    objective, dataset = config.objective, config.dataset
+    for name, keys in _KEYS_OF_OBJECTIVE.items():
+        if objective.name is not name and (key := _changed(objective, *keys)):
+            raise UserError(f"objective.{key} does not apply to {objective.name}. Add objective={name}, or remove it.")
+    if not 0 < objective.beta < math.inf:
+        raise UserError(f"objective.beta is {objective.beta}. Set it to a positive number.")
+    if not 0 <= objective.label_smoothing < 0.5:
+        raise UserError(f"objective.label_smoothing is {objective.label_smoothing}. Set it from 0 to below 0.5.")
+    if not 0 < objective.span_share < 1:
+        raise UserError(f"objective.span_share is {objective.span_share}. Set it between 0 and 1.")
+    if objective.name is Objective.prefix_lm:
+        if dataset.kind is DatasetKind.text or dataset.plain_text or dataset.token_type is not None:
+            raise UserError("Plain text has no prompt to read in both directions. Add objective=semi_causal.")
+        if dataset.train_on.prompts:
+            raise UserError("A prompt that sees all of itself cannot be predicted. Add dataset.train_on.prompts=false.")
+
+
+def _check_dynamic_batches(config: Config) -> None:
+    train, longest = config.train, config.dataset.max_length
+    if train.bucket_records is None:
+        if train.batch_multiple > 1:
+            raise UserError("train.batch_multiple is for batches of like lengths. Add train.bucket_records=4096.")
+    elif train.batch_tokens is None or train.row_tokens is not None:
+        raise UserError("train.bucket_records fills a budget. Set train.batch_tokens, and train.row_tokens=null.")
+    elif train.batch_tokens < train.batch_multiple * longest:
+        raise UserError(
+            f"{train.batch_multiple} rows of dataset.max_length={longest} tokens would not fit a step. "
+            f"Add train.batch_tokens={train.batch_multiple * longest}, or lower dataset.max_length."
+        )

@@ -1,5 +1,6 @@
 """python -m benchmarks.baseline SPEC: train on Spanloom's dumped tokens with TRL, or with a plain loop."""
 
+import copy
 import json
 import sys
 import time
@@ -27,15 +28,23 @@ class Clock(TrainerCallback):
     on_train_begin = on_step_end = tick
 
 
+def as_pair(chosen: dict[str, list[int]], rejected: dict[str, list[int]]) -> dict[str, list[int]]:
+    ids, prompt = chosen["input_ids"], chosen["labels"].count(-100)
+    return {"prompt_ids": ids[:prompt], "chosen_ids": ids[prompt:], "rejected_ids": rejected["input_ids"][prompt:]}
+
+
 def with_trl(model: Any, samples: Samples, spec: Spec, clock: Clock) -> list[float]:
     from datasets import Dataset
-    from trl import SFTConfig, SFTTrainer
+    from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-    class InOrder(SFTTrainer):
+    class InOrder(DPOTrainer if spec["paired"] else SFTTrainer):
+        def _prepare_dataset(self, dataset: Any, *others: Any, **named: Any) -> Any:
+            return dataset if spec["paired"] else super()._prepare_dataset(dataset, *others, **named)
+
         def _get_train_sampler(self, *_: Any) -> Any:
             return torch.utils.data.SequentialSampler(self.train_dataset)
 
-    settings = SFTConfig(
+    settings = (DPOConfig if spec["paired"] else SFTConfig)(
         spec["folder"],
         per_device_train_batch_size=spec["batch"],
         gradient_accumulation_steps=spec["records"] // spec["batch"],
@@ -52,8 +61,10 @@ def with_trl(model: Any, samples: Samples, spec: Spec, clock: Clock) -> list[flo
         report_to="none",
     )
     tokenizer = AutoTokenizer.from_pretrained(spec["model"])
+    rows = Dataset.from_list([*map(as_pair, samples[::2], samples[1::2])] if spec["paired"] else samples)
+    reference = {"ref_model": copy.deepcopy(model)} if spec["paired"] else {}
     trainer = InOrder(
-        model, settings, train_dataset=Dataset.from_list(samples), processing_class=tokenizer, callbacks=[clock]
+        model, args=settings, train_dataset=rows, processing_class=tokenizer, callbacks=[clock], **reference
     )
     trainer.train()
     return [line["loss"] for line in trainer.state.log_history if "loss" in line]

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from app.config import Config
 from app.data.sample import Sample
 from app.model.head import LogitTransform, summed_loss
-from app.training.engine import Engine
+from app.training.engine import Engine, Work
 from app.training.launch import launch
 from app.training.mesh import Mesh
 from app.training.rank import run_rank
@@ -40,7 +40,8 @@ def long_document(job: tuple[int, Path]) -> None:
     engine = Engine(model, Config(), mesh, pad_id=0)
     sample = Sample(np.arange(DOCUMENT, dtype=np.int32) % 512, np.arange(DOCUMENT) > 0)
     batch = engine.batcher.shard(engine.batcher.collate([sample], folded=False), mesh.cp_rank)
-    (folder / f"{cp}-{mesh.rank}").write_text(str(peak_bytes(lambda: engine.backward([batch], DOCUMENT))))
+    work = Work(None, [[batch]], [DOCUMENT], DOCUMENT, DOCUMENT)
+    (folder / f"{cp}-{mesh.rank}").write_text(str(peak_bytes(lambda: engine.backward(work))))
 
 
 def main() -> None:

@@ -32,12 +32,16 @@ def config_of(shape: Shape) -> PreTrainedConfig:
     return AutoConfig.for_model(**usual | shape)
 
 
-def save_model(folder: Path, shape: Shape) -> None:
+def word_tokenizer() -> PreTrainedTokenizerFast:
     vocabulary = ["<unk>", "<|im_start|>", "<|im_end|>", "system", "user", "assistant", *WORDS]
     backend = Tokenizer(models.WordLevel({word: at for at, word in enumerate(vocabulary)}, "<unk>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     backend.add_special_tokens(vocabulary[:3])
-    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", pad_token="<unk>").save_pretrained(folder)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", pad_token="<unk>")
+
+
+def save_model(folder: Path, shape: Shape) -> None:
+    word_tokenizer().save_pretrained(folder)
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         AutoModelForCausalLM.from_config(config_of(shape), dtype=torch.bfloat16).save_pretrained(folder)

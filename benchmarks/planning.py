@@ -17,12 +17,14 @@ COSTS = Costs(per_key=1 / 3840)  # Qwen3-0.6B's
 class Made:
     """Stands in for a corpus: random samples that open with the same `shared` tokens."""
 
+    paired = False
+
     def __init__(self, lengths: np.ndarray, shared: int = 0) -> None:
         rng = np.random.default_rng(0)
         ids = [np.where(np.arange(n) < shared, 0, rng.integers(50_000, size=n)).astype(np.int32) for n in lengths]
         self.sample = [Sample(row, np.arange(len(row)) > len(row) // 2) for row in ids].__getitem__
         self.lengths, self.supervised = lengths, (lengths - 1) // 2
-        self.step = Step(1, (), tuple(range(len(lengths))))
+        self.step = Step(self, (), tuple(range(len(lengths))))
 
 
 def lengths(count: int, median: int, sigma: float, most: int, seed: int = 0) -> np.ndarray:
@@ -38,7 +40,7 @@ def main() -> None:
     ):
         corpus = Made(lengths(count, 200, 0.35, 2048), shared=24)
         batcher, start = Batcher(CollatorConfig(max_tokens=budget), 0, dp, cp, COSTS), time.perf_counter()
-        batcher.micro_batches(corpus, corpus.step, 0, 0)
+        batcher.passes(corpus.step, 0, 0)
         print(f"Planning and collating a step of {title}: {time.perf_counter() - start:.3f} s")
 
     sizes, start = lengths(10**6, 400, 1.0, 2048).tolist(), time.perf_counter()
@@ -49,7 +51,7 @@ def main() -> None:
         excess = []
         for seed in range(20):
             corpus = Made(lengths(8 * dp, 650, 1.0, 16384, seed))
-            ranks = Batcher(CollatorConfig(max_tokens=16384), 0, dp, 1, COSTS).assign(corpus, corpus.step).ranks
+            ranks = Batcher(CollatorConfig(max_tokens=16384), 0, dp, 1, COSTS).assign(corpus.step).ranks
             cost = COSTS.of_tokens(0, corpus.lengths)
             slowest = max(sum(cost[list(members)].sum() for members in rank) for rank in ranks)
             excess.append(slowest / max(cost.sum() / dp, cost.max()) - 1)

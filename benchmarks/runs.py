@@ -2,11 +2,12 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from transformers import AutoConfig
 
 from benchmarks.workloads import Workload
 
-LR = 2e-5
+LR, DPO_LR = 2e-5, 1e-6
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -45,13 +46,15 @@ class Trial:
         self, folder: Path, model: str, workload: Workload, dataset: dict[str, Any], bf16: bool = False
     ) -> None:
         self.folder, self.model, self.workload, self.bf16 = folder, model, workload, bf16
+        self.lr = DPO_LR if workload.paired else LR
         config = {
             "defaults": ["schema", "_self_"],
             "hydra": {"run": {"dir": str(folder)}, "output_subdir": None},
             "model": {"name_or_path": model},
             "dataset": dataset,
             "collator": {"max_tokens": workload.max_tokens},
-            "optimizer": {"lr": LR, "schedule": "constant", "warmup_steps": 0},
+            "objective": {"name": "dpo" if workload.paired else "sft"},
+            "optimizer": {"lr": self.lr, "schedule": "constant", "warmup_steps": 0},
             "parallel": {"dp": 1},
             "checkpoint": {"every": None},
             "train": {"batch_size": workload.records, "shuffle": False, "show_answers": 0},
@@ -65,15 +68,25 @@ class Trial:
         self._dump = folder / "dump.jsonl"
         run_process(["app.preview", *self._config, f"preview.dump={self._dump}"], folder / "log")
         samples = [json.loads(line) for line in self._dump.read_text().splitlines()]
-        if len({(sample.get("source"), sample["record"]) for sample in samples}) < len(samples):
+        sides = 2 if workload.paired else 1
+        if sides * len({(sample.get("source"), sample["record"]) for sample in samples}) < len(samples):
             sys.exit("A record gives several samples, so the two trainers' steps would differ.")
-        self.steps = [samples[at : at + workload.records] for at in range(0, len(samples), workload.records)][1:]
+        size = sides * workload.records
+        self.steps = [samples[at : at + size] for at in range(0, len(samples), size)][1:]
 
     def spanloom(self, steps: int, *overrides: str) -> Result:
+        """DPO's reference pass comes before step 1. Its time is added to the steps', by their tokens."""
         out = tempfile.mkdtemp(dir=self.folder)
-        return self._measure(
+        for cached in self.folder.glob("cache/reference-*"):
+            cached.unlink()
+        result = self._measure(
             ["app.train", *self._config, f"output_dir={out}", f"train.max_steps={steps + 1}", *overrides], out
         )
+        if not self.workload.paired:
+            return result
+        [before] = re.findall(r"log-probabilities took ([\d.]+) s", (self.folder / "log").read_text())
+        per_token = float(before) / sum(map(self.tokens, range(steps)))
+        return replace(result, seconds=[s + per_token * self.tokens(at) for at, s in enumerate(result.seconds)])
 
     def baseline(
         self,
@@ -84,8 +97,16 @@ class Trial:
         environment: dict[str, str] | None = None,
     ) -> Result:
         out = tempfile.mkdtemp(dir=self.folder)
-        spec = {"model": self.model, "dump": str(self._dump), "folder": out, "lr": LR, "bf16": self.bf16, "trl": trl}
+        spec = {
+            "model": self.model,
+            "dump": str(self._dump),
+            "folder": out,
+            "lr": self.lr,
+            "bf16": self.bf16,
+            "trl": trl,
+        }
         spec |= {"steps": steps + 1, "records": self.workload.records, "batch": batch, "recompute": recompute}
+        spec["paired"] = self.workload.paired
         return self._measure(["benchmarks.baseline", json.dumps(spec)], out, environment)
 
     def tokens(self, step: int) -> int:
@@ -106,7 +127,7 @@ class Trial:
                     products += config.num_hidden_layers * (matrices + 2 * width * keys)
                 node = node.setdefault(token, {})
             products += config.hidden_size * config.vocab_size * sum(label != -100 for label in sample["labels"])
-        return 6 * products
+        return (8 if self.workload.paired else 6) * products  # the reference is one more forward pass
 
     def _measure(self, arguments: list[str], out: str, environment: dict[str, str] | None = None) -> Result:
         resident = run_process(arguments, self.folder / "log", environment)

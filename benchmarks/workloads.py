@@ -45,6 +45,11 @@ def agent_episode(rng: random.Random) -> Record:
     return chat(*turns, system=words(random.Random(0), 1330, 0))
 
 
+def preference(rng: random.Random, sizes: tuple[int, int, int] = (230, 160, 220)) -> Record:
+    prompt, chosen, rejected = (words(rng, size, 0.6) for size in sizes)
+    return {"prompt": chat(prompt)["messages"], "chosen": chosen, "rejected": rejected}
+
+
 def full_row(rng: random.Random) -> Record:
     return chat(words(rng, 8, 0), words(rng, 4050, 0))
 
@@ -59,6 +64,7 @@ class Workload:
     file: str = ""
     template: str = ""
     settings: dict[str, Any] = field(default_factory=dict)
+    paired: bool = False
 
 
 _QUESTIONS = {"kind": "prompt_completion", "as_chat": True, "columns": {"prompt": "question", "completion": "answer"}}
@@ -75,6 +81,7 @@ WORKLOADS = {
         template="Qwen2.5-3B-Instruct.jinja",
         settings={"columns": {"messages": "traj"}},
     ),
+    "dpo": Workload(4, 4096, preference, file="orca_dpo_openai_validation.jsonl", paired=True),
 }
 
 
@@ -87,9 +94,11 @@ def write_records(path: Path, records: Iterable[Record]) -> Path:
 def dataset_settings(workload: Workload, steps: int, folder: Path, data: Path | None, templates: Path | None) -> Record:
     """One step of tiny records to warm up on, and then the workload's own."""
     rng, count = random.Random(0), 2 * steps * workload.records  # some may be too long
-    warm_up = write_records(
-        folder / "warm.jsonl", (chat(words(rng, 4), words(rng, 8)) for _ in range(workload.records))
+    tiny = (
+        preference(rng, (4, 8, 8)) if workload.paired else chat(words(rng, 4), words(rng, 8))
+        for _ in range(workload.records)
     )
+    warm_up = write_records(folder / "warm.jsonl", tiny)
     template: str | None = TEMPLATE
     if data is None:
         own = {"path": str(write_records(folder / "own.jsonl", (workload.look_alike(rng) for _ in range(count))))}
@@ -101,6 +110,7 @@ def dataset_settings(workload: Workload, steps: int, folder: Path, data: Path | 
             template = str(templates / workload.template)
     blend = {"warm_up": {"path": str(warm_up)}, "own": own}
     return {
+        "kind": "preference" if workload.paired else "chat",
         "blend": blend,
         "chat_template": template,
         "max_length": workload.max_length,

@@ -146,10 +146,45 @@ def reference_loss(model, samples):
     return total / count
 
 
+def reference_logps(model, samples):
+    return torch.stack(
+        [-reference_loss(model, [(i, labels)]) * sum(x != -100 for x in labels) for i, labels in samples]
+    )
+
+
+def reference_dpo(model, samples, original, beta=0.1, smoothing=0.0, sft=0.0):
+    """The loss and the margins. Samples are chosen and rejected in turn, as are the `original` log-probabilities."""
+    logps = reference_logps(model, samples).double()
+    gains = logps - original
+    margins = beta * (gains[::2] - gains[1::2])
+    loss = F.binary_cross_entropy_with_logits(margins, torch.full_like(margins, 1 - smoothing))
+    return loss + sft * reference_loss(model, samples[::2]), margins
+
+
+def masked_logits(model, input_ids, spans):
+    """The stock model under an explicit dense mask."""
+    place = torch.arange(len(input_ids))
+    age = place[:, None] - place
+    visible = age >= 0
+    for start, end in spans:
+        visible[start:end, start:end] = True
+    near = visible & (age < (getattr(model.config, "sliding_window", None) or len(place)))
+    full, sliding = (torch.zeros(age.shape).masked_fill(~seen, -torch.inf)[None, None] for seen in (visible, near))
+    kinds = hasattr(model.config, "layer_types")
+    mask = {"full_attention": full, "sliding_attention": sliding} if kinds else sliding
+    return model(input_ids=torch.tensor([input_ids]), attention_mask=mask, use_cache=False).logits[0]
+
+
+def reference_spans(model, corpus):
+    samples = [corpus.sample(index) for index in range(len(corpus.lengths))]
+    logits = [masked_logits(model, sample.input_ids.tolist(), sample.spans)[:-1] for sample in samples]
+    return F.cross_entropy(torch.cat(logits), torch.cat([torch.tensor(s.labels[1:].tolist()) for s in samples]))
+
+
 def whole_step(engine, corpus, settings):
-    """The loss and computed tokens of a corpus that makes one step. Leaves its gradient on the model."""
-    [(_, batches)] = engine.prefetched(corpus, epoch_steps(corpus, settings, 1))
-    return engine.backward(batches, int(corpus.supervised.sum()), int(corpus.lengths.sum())).tolist()[:2]
+    """The figures of a corpus that makes one step. Leaves its gradient on the model."""
+    [work] = engine.prefetched(epoch_steps(corpus, settings, 1))
+    return engine.figures(engine.backward(work))
 
 
 def pairs(corpus, indices=None):

@@ -1,7 +1,7 @@
 """From a step to each rank's batches."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -34,19 +34,26 @@ class Batcher:
     cp: int = 1
     costs: Costs = field(default_factory=Costs)
 
-    def assign(self, corpus: Corpus, step: Step) -> Assignment:
-        ids = np.array(step.samples)
-        lineup = apart = Lineup.apart(ids, corpus.lengths[ids], corpus.supervised[ids])
-        folded = self.collator.share_prefixes and self.collator.layout is not Layout.bshd
-        if folded:
+    def assign(self, step: Step) -> Assignment:
+        """A pair's loss needs both of its sides, so here it counts as one sample, known by its chosen side."""
+        corpus, layout, budget = step.corpus, self.collator.layout, self.collator.max_tokens
+        sides = np.array(step.samples).reshape(-1, 2 if corpus.paired else 1)
+        ids = sides[:, 0]
+        lineup = apart = Lineup.apart(ids, corpus.lengths[sides].sum(axis=1), corpus.supervised[sides].sum(axis=1))
+        folded = self.collator.share_prefixes and layout is not Layout.bshd
+        if folded and corpus.paired:
+            lineup = Lineup.of_pairs(ids.tolist(), [(corpus.sample(at), corpus.sample(at + 1)) for at in ids])
+        elif folded:
             lineup = Lineup.folded(step.samples, [corpus.sample(index) for index in step.samples])
 
-        budget = self.collator.max_tokens
-        if self.collator.layout is Layout.thd:
+        if layout is Layout.thd:
             ranks = self._flat(lineup)
-        elif self.collator.layout is Layout.bshd:
-            widths = [bshd_width(length, self.collator, self.cp) for length in lineup.lengths.tolist()]
-            ranks = self._deal(corpus, [ids[members].tolist() for members in by_length(widths, budget, self.dp)])
+        elif layout is Layout.bshd:
+            padded = np.vectorize(lambda length: bshd_width(length, self.collator, self.cp))(corpus.lengths[sides])
+            batches = by_length(padded.max(axis=1).tolist(), budget // sides.shape[1], self.dp, step.multiple)
+            ranks = self._deal(corpus, [ids[members].tolist() for members in batches])
+        elif corpus.paired:
+            ranks = self._deal(corpus, packed_rows(lineup, budget))
         else:
             rows: Groups = step.rows if step.row_tokens == budget else packed_rows(apart, budget)
             # Rows have one length, so sharing pays only if it saves one.
@@ -54,14 +61,22 @@ class Batcher:
             folded = len(fewer) < len(rows)
             ranks = self._deal(corpus, fewer if folded else rows)
         rounds = max(map(len, ranks))
+        if corpus.paired:
+            ranks = [[[at + side for at in members for side in (0, 1)] for members in rank] for rank in ranks]
         return Assignment([[*rank, *[()] * (rounds - len(rank))] for rank in ranks], folded)
 
-    def batches(self, corpus: Corpus, assignment: Assignment, dp_rank: int) -> Iterator[Batch]:
+    def batches(self, step: Step, assignment: Assignment, dp_rank: int) -> Iterator[list[Batch]]:
+        """Those of each backward pass: one or, since `bshd` pads the sides of pairs independently, two."""
+        apart = step.corpus.paired and self.collator.layout is Layout.bshd
         for members in assignment.ranks[dp_rank]:
-            yield self.collate([corpus.sample(index) for index in members], assignment.folded)
+            yield [
+                replace(self.collate([*map(step.corpus.sample, group)], assignment.folded), sample_ids=tuple(group))
+                for group in ([members[::2], members[1::2]] if apart else [members])
+            ]
 
-    def micro_batches(self, corpus: Corpus, step: Step, dp_rank: int, cp_rank: int) -> list[MicroBatch]:
-        return [self.shard(batch, cp_rank) for batch in self.batches(corpus, self.assign(corpus, step), dp_rank)]
+    def passes(self, step: Step, dp_rank: int, cp_rank: int) -> list[list[MicroBatch]]:
+        passes = self.batches(step, self.assign(step), dp_rank)
+        return [[self.shard(batch, cp_rank) for batch in batches] for batches in passes]
 
     def collate(self, samples: Sequence[Sample], folded: bool) -> Batch:
         return collate(samples, self.collator, self.cp, self.pad_id, folded)

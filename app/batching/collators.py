@@ -28,6 +28,8 @@ class Batch:
     samples: Sequence[Sample]
     paths: Sequence[Ints]
     """The place of each of a sample's tokens. A shared prefix lies in an earlier sample's slot."""
+    sample_ids: tuple[int, ...] = ()
+    """In their corpus."""
 
     @property
     def labels(self) -> Ints:

@@ -104,24 +104,30 @@ def _joined(families: Sequence[Lineup], rows: Sequence[Sequence[int]]) -> list[l
     return [[sample for at in sorted(row) for sample in families[at].ids.tolist()] for row in rows]
 
 
-def by_length(widths: Sequence[int], budget: int, dp: int) -> list[list[int]]:
-    """`bshd`: cut the samples, longest first, into the batches with the least padded tokens plus passes."""
+def by_length(widths: Sequence[int], budget: int, dp: int, multiple: int = 1) -> list[list[int]]:
+    """`bshd`: cut the samples, longest first, into the batches with the least padded tokens plus passes.
+
+    All but the last have a `multiple` of rows, wherever the budget holds that many.
+    """
     order = sorted(range(len(widths)), key=lambda index: -widths[index])
     cost, cut = np.zeros(len(order) + 1), [0] * len(order)
     for start in reversed(range(len(order))):
         width = widths[order[start]]
         rows = np.arange(1, min(max(budget // width, 1), len(order) - start) + 1)
+        if budget // width >= multiple:
+            rows = rows[(rows % multiple == 0) | (rows == len(order) - start)]
         totals = rows * width + budget * _PASS_COST + cost[start + rows]
-        cost[start], cut[start] = totals.min(), start + 1 + int(totals.argmin())
+        cost[start], cut[start] = totals.min(), start + int(rows[totals.argmin()])
     batches, start = [], 0
     while start < len(order):
         batches.append(order[start : cut[start]])
         start = cut[start]
     # Halve the largest batches rather than leave a rank idle.
-    while len(batches) % dp and len(batches) < len(order):
-        largest = max((batch for batch in batches if len(batch) > 1), key=lambda b: len(b) * widths[b[0]])
+    while len(batches) % dp and (divisible := [batch for batch in batches if len(batch) > multiple]):
+        largest = max(divisible, key=lambda batch: len(batch) * widths[batch[0]])
+        half = max(len(largest) // 2 // multiple, 1) * multiple
         batches.remove(largest)
-        batches += [largest[: len(largest) // 2], largest[len(largest) // 2 :]]
+        batches += [largest[:half], largest[half:]]
     return batches
 
 

@@ -1,11 +1,13 @@
 """One rank's share of a batch: its tokens, its targets and its attention plan."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from app.batching.collators import Batch
@@ -27,11 +29,22 @@ class Exchange:
 
 
 @dataclass(frozen=True)
+class Call:
+    """Some of a plan's segments, for a kernel that takes only one kind at a time."""
+
+    queries: Tensor
+    keys: Tensor
+    """Places among the plan's gathered keys."""
+    cu_queries: Tensor
+    cu_keys: Tensor
+
+
+@dataclass(frozen=True)
 class AttentionPlan:
     """Segments that tile the rank's flattened tokens.
 
     A segment is a run of queries and the ordered keys that they see. Its last query sees all of its
-    keys, the one before sees one fewer, and so on.
+    keys, the one before sees one fewer, and so on. In a bidirectional span, every query sees them all.
     """
 
     query_lengths: tuple[int, ...]
@@ -43,6 +56,11 @@ class AttentionPlan:
     None where a segment's keys are its own queries."""
     exchange: Exchange | None
     """None where no rank of the CP group needs another's keys."""
+    ahead: tuple[int | None, ...]
+    """For a segment in a span, how many of its keys come after its last query. None for a causal one."""
+    causal: Call | None = None
+    bidirectional: Call | None = None
+    """These two are set where the plan has spans, and segments of that kind."""
 
 
 @dataclass(frozen=True)
@@ -63,17 +81,18 @@ class MicroBatch:
     """How many samples hold each token: 0 on padding, and more than 1 in a shared prefix."""
     targets: Targets
     plan: AttentionPlan
+    sample_ids: tuple[int, ...] = ()
 
     def to(self, device: torch.device) -> "MicroBatch":
-        return _moved(self, device)
+        return moved(self, device)
 
 
-def _moved(value: Any, device: torch.device) -> Any:
+def moved(value: Any, device: torch.device) -> Any:
     if isinstance(value, Tensor):
         # From pageable memory, a copy would make the host wait for the GPU.
         return (value.pin_memory() if device.type == "cuda" else value).to(device, non_blocking=True)
     if is_dataclass(value) and not isinstance(value, type):
-        return replace(value, **{f.name: _moved(getattr(value, f.name), device) for f in fields(value)})
+        return replace(value, **{f.name: moved(getattr(value, f.name), device) for f in fields(value)})
     return value
 
 
@@ -91,6 +110,7 @@ def shard(batch: Batch, cp_rank: int, cp: int, costs: Costs) -> MicroBatch:
         uses=local(np.bincount(np.concatenate([held[:0], *batch.paths]), minlength=len(owner))),
         targets=_targets(batch, owner, cp_rank),
         plan=_plan(batch, owner, cp_rank, cp),
+        sample_ids=batch.sample_ids,
     )
 
 
@@ -105,26 +125,31 @@ def _targets(batch: Batch, owner: Ints, cp_rank: int) -> Targets:
     return Targets(*(torch.from_numpy(values[mine]) for values in (local_place[places], tokens, samples)))
 
 
-def _strands(batch: Batch) -> list[tuple[Ints, int]]:
-    """Paths, each with how many of its last tokens are its own. In this order those tile the batch."""
-    strands = list(zip(batch.paths, np.diff(batch.cu_seqlens).tolist(), strict=True))
+def _strands(batch: Batch) -> list[tuple[Ints, int, Ints]]:
+    """Paths, each with how many of its last tokens are its own, and its span ends. In turn they tile the batch."""
+    ends = [sample.span_ends for sample in batch.samples]
+    strands = list(zip(batch.paths, np.diff(batch.cu_seqlens).tolist(), ends, strict=True))
     padding = np.flatnonzero(batch.padding_mask)
     breaks = np.flatnonzero((np.diff(padding) != 1) | (padding[1:] % _PADDING_RUN == 0)) + 1
-    strands += [(run, len(run)) for run in np.split(padding, breaks)]
+    strands += [(run, len(run), np.zeros_like(run)) for run in np.split(padding, breaks)]
     return sorted((strand for strand in strands if strand[1]), key=lambda strand: strand[0][-1])
 
 
 def _plan(batch: Batch, owner: Ints, cp_rank: int, cp: int) -> AttentionPlan:
     query_lengths, paths = [], []
+    ahead: list[int | None] = []
     needs = np.zeros((cp, len(owner)), dtype=np.bool_)  # by rank and place
-    for path, own in _strands(batch):
+    for path, own, span_ends in _strands(batch):
         first = len(path) - own
         holders = owner[path[first:]]
-        for start, end in itertools.pairwise([0, *(np.flatnonzero(np.diff(holders)) + 1).tolist(), own]):
-            needs[holders[start], path[: first + end]] = True
+        changes = np.flatnonzero(np.diff(holders) | np.diff(span_ends[first:])) + 1
+        for start, end in itertools.pairwise([0, *changes.tolist(), own]):
+            span_end = int(span_ends[first + start])
+            needs[holders[start], path[: span_end or first + end]] = True
             if holders[start] == cp_rank:
                 query_lengths.append(end - start)
-                paths.append(path[: first + end])
+                paths.append(path[: span_end or first + end])
+                ahead.append(span_end - first - end if span_end else None)
 
     held = np.flatnonzero(owner == cp_rank)
     needs[owner, np.arange(len(owner))] = False
@@ -139,11 +164,18 @@ def _plan(batch: Batch, owner: Ints, cp_rank: int, cp: int) -> AttentionPlan:
         at_hand, local_place = np.concatenate([held, *received]), np.zeros_like(owner)
         local_place[at_hand] = np.arange(len(at_hand))
         key_index = torch.from_numpy(local_place[np.concatenate(paths)])
-    return AttentionPlan(
-        query_lengths=tuple(query_lengths),
-        key_lengths=tuple(key_lengths),
-        cu_queries=torch.tensor([0, *itertools.accumulate(query_lengths)], dtype=torch.int32),
-        cu_keys=torch.tensor([0, *itertools.accumulate(key_lengths)], dtype=torch.int32),
-        key_index=key_index,
-        exchange=exchange,
-    )
+    causal = np.array([keys is None for keys in ahead])
+    calls = [] if causal.all() else [_call(chosen, query_lengths, key_lengths) for chosen in (causal, ~causal)]
+    offsets = _offsets(query_lengths), _offsets(key_lengths)
+    return AttentionPlan(tuple(query_lengths), tuple(key_lengths), *offsets, key_index, exchange, tuple(ahead), *calls)
+
+
+def _call(chosen: NDArray[np.bool_], query_lengths: list[int], key_lengths: list[int]) -> Call | None:
+    if not chosen.any():
+        return None
+    places = (torch.from_numpy(np.flatnonzero(np.repeat(chosen, lengths))) for lengths in (query_lengths, key_lengths))
+    return Call(*places, *(_offsets(itertools.compress(lengths, chosen)) for lengths in (query_lengths, key_lengths)))
+
+
+def _offsets(lengths: Iterable[int]) -> Tensor:
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)

@@ -22,11 +22,17 @@ def shared_lengths(samples: Sequence[Sample]) -> Ints:
     """How many leading tokens each sample takes from the one before it."""
     shared = np.zeros(len(samples), dtype=np.int64)
     for at in range(1, len(samples)):
-        length = min(len(samples[at - 1]), len(samples[at]))
-        differs = samples[at - 1].input_ids[:length] != samples[at].input_ids[:length]
-        first = differs.argmax()
-        shared[at] = first if differs[first] else length
+        shared[at] = _common(samples[at - 1], samples[at])
     return np.where(shared < MIN_SHARE, 0, shared)
+
+
+def _common(one: Sample, other: Sample) -> int:
+    length = min(len(one), len(other))
+    if (differs := one.input_ids[:length] != other.input_ids[:length]).any():
+        length = int(differs.argmax())
+    # A token in a span depends on all of it, so a span is shared whole or not at all.
+    cut = (span for span in (*one.spans, *other.spans) if span[1] > length)
+    return min([length, *(start for start, _ in (*cut, *set(one.spans) ^ set(other.spans)))])
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,16 @@ class Lineup:
         lengths = np.array([len(sample) for sample in ordered], dtype=np.int64)
         supervised = np.array([np.count_nonzero(sample.supervised) for sample in ordered], dtype=np.int64)
         return cls(np.asarray(ids, dtype=np.int64)[order], lengths, supervised, shared_lengths(ordered))
+
+    @classmethod
+    def of_pairs(cls, ids: Sequence[int], pairs: Sequence[tuple[Sample, Sample]]) -> "Lineup":
+        """One entry for each pair, whose sides stay side by side and share their prompt."""
+        common = [int(shared_lengths(pair)[1]) for pair in pairs]
+        prompts = [Sample(one.input_ids[:n], one.supervised[:n]) for (one, _), n in zip(pairs, common, strict=True)]
+        lineup = cls.folded(range(len(pairs)), prompts)
+        lengths = np.array([len(one) + len(other) for one, other in pairs]) - common
+        supervised = np.array([sum(np.count_nonzero(side.supervised) for side in pair) for pair in pairs])
+        return cls(np.asarray(ids)[lineup.ids], lengths[lineup.ids], supervised[lineup.ids], lineup.shared)
 
     @classmethod
     def apart(cls, ids: Ints, lengths: Ints, supervised: Ints) -> "Lineup":

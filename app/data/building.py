@@ -7,7 +7,7 @@ import signal
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from tqdm import tqdm
@@ -18,9 +18,11 @@ from app.data.filters import RowFilter
 from app.data.notes import Note, Tally
 from app.data.overlong import TooLong
 from app.data.record import BadRecord
+from app.data.sample import Sample
 from app.data.sources import Places, Source
 from app.data.splits import Split
-from app.data.store import ARRAYS, Chunk
+from app.data.store import Chunk
+from app.data.text import Ids, cut_rows, plain_sample
 from app.data.tokenizing import RowTokenizer
 from app.lifetime import exit_with_parent
 from app.messages import UserError
@@ -33,53 +35,84 @@ Placed = tuple[int, int, tuple[int, Row]]
 
 
 @dataclass(frozen=True)
-class _Worker:
+class Entry:
+    """A record on its way into a store."""
+
+    samples: Sequence[Sample]
+    place: int
+    rank: int
+    file: int
+    line: int
+
+
+def chunk_of(entries: Sequence[Entry]) -> Chunk:
+    samples = [sample for entry in entries for sample in entry.samples]
+    if not samples:
+        return Chunk()
+    columns = {f"{name}s": [getattr(entry, name) for entry in entries] for name in ("place", "rank", "file", "line")}
+    columns["sample_counts"] = [len(entry.samples) for entry in entries]
+    columns["lengths"] = [len(sample) for sample in samples]
+    columns["supervised"] = [np.count_nonzero(sample.supervised) for sample in samples]
+    arrays = {name: np.array(values) for name, values in columns.items()}
+    arrays["tokens"] = np.concatenate([sample.input_ids for sample in samples])
+    arrays["mask"] = np.concatenate([sample.supervised for sample in samples])
+    return Chunk(arrays)
+
+
+@dataclass(frozen=True)
+class RowWorker:
     tokenize: RowTokenizer
     names: Sequence[str]
     skip_bad_records: bool
 
     def __call__(self, rows: Sequence[Placed]) -> Chunk:
-        chunk = Chunk()
-        columns: dict[str, list[int]] = {name: [] for name in ARRAYS}
-        samples = []
-        for place, rank, (file, row) in rows:
-            origin = f"{self.names[file]}:{row.line}"
-            try:
-                result = self.tokenize(row.fields())
-            except TooLong as error:
-                raise UserError(f"{origin}: {error}.") from None
-            except BadRecord as error:
-                if not self.skip_bad_records:
-                    raise _refusal(origin, error) from None
-                chunk.tally.add(Note.BAD_RECORD.name, 1, f"{origin}: {error}")
-                continue
-            for note, count in result.notes.items():
-                chunk.tally.add(note.name, count, origin)
-            if result.samples:
-                chunk.stop_ids |= result.stop_ids
-                samples += result.samples
-                values = {"sample_counts": len(result.samples), "places": place, "ranks": rank}
-                for name, value in (values | {"files": file, "lines": row.line}).items():
-                    columns[name].append(value)
-        if samples:
-            columns["lengths"] = [len(sample) for sample in samples]
-            columns["supervised"] = [np.count_nonzero(sample.supervised) for sample in samples]  # type: ignore[misc]
-            chunk.arrays = {name: np.array(values) for name, values in columns.items()}
-            chunk.arrays["tokens"] = np.concatenate([sample.input_ids for sample in samples])
-            chunk.arrays["mask"] = np.concatenate([sample.supervised for sample in samples])
-        return chunk
+        notes = Chunk()
+        entries = [entry for row in rows for entry in self.entries(row, notes)]
+        return replace(notes, arrays=chunk_of(entries).arrays)
+
+    def entries(self, placed: Placed, notes: Chunk) -> list[Entry]:
+        """What is left out, and the stop tokens, go to `notes`."""
+        place, rank, (file, row) = placed
+        origin = f"{self.names[file]}:{row.line}"
+        try:
+            result = self.tokenize(row.fields())
+        except TooLong as error:
+            raise UserError(f"{origin}: {error}.") from None
+        except BadRecord as error:
+            _bad(origin, error, self.skip_bad_records, notes.tally)
+            return []
+        for note, count in result.notes.items():
+            notes.tally.add(note.name, count, origin)
+        notes.stop_ids |= result.stop_ids if result.samples else set()
+        records = [[sample] for sample in result.samples] if result.pieces else [result.samples]
+        return [Entry(samples, place, rank, file, row.line) for samples in records if samples]
 
 
-def build_chunks(source: Source, config: DatasetConfig, tokenize: RowTokenizer) -> Iterator[Chunk]:
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would fight the workers for cores
-    tally = Tally()
-    kept = _filter(source, config, tally)
+def keeps(rule: RowFilter, row: Row, name: str, skip_bad_records: bool, tally: Tally) -> bool:
+    try:
+        kept = rule.keeps(row.fields())
+    except BadRecord as error:
+        _bad(f"{name}:{row.line}", error, skip_bad_records, tally)
+        return False
+    tally.add(Note.FILTERED.name, not kept, f"{name}:{row.line}")
+    return kept
+
+
+def choose(source: Source, config: DatasetConfig, tally: Tally) -> Places:
+    """The places of a split's rows, in its order."""
+    kept = np.arange(source.count()) if config.filter is None else _filter(source, config, tally)
     chosen = kept[Split.parse(config.split).select(len(kept), config.shuffle_seed)]
     if not len(chosen):
         left = f"{len(kept):,} records" + " that pass dataset.filter" * bool(config.filter)
         raise UserError(f"The split {config.split} of {config.path} is empty: there are {left}.")
     tally.add(Note.CAPPED.name, len(chosen) - len(chosen[: config.max_records]))
-    chosen = chosen[: config.max_records]
+    return chosen[: config.max_records]
+
+
+def build_chunks(source: Source, config: DatasetConfig, tokenize: RowTokenizer) -> Iterator[Chunk]:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would fight the workers for cores
+    tally = Tally()
+    chosen = choose(source, config, tally)
     yield Chunk(tally=tally)
 
     ranks = np.argsort(chosen)
@@ -89,33 +122,52 @@ def build_chunks(source: Source, config: DatasetConfig, tokenize: RowTokenizer) 
         batches = iter(lambda: list(itertools.islice(counted, _CHUNK_ROWS)), [])
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         workers = min(config.workers or min(cores, _MAX_WORKERS), -(-len(chosen) // _CHUNK_ROWS))
-        yield from _map(_Worker(tokenize, source.names, config.skip_bad_records), batches, workers)
+        chunks = _map(RowWorker(tokenize, source.names, config.skip_bad_records), batches, workers)
+        yield from _joined(chunks, config.max_length, source.names) if config.concatenate else chunks
+
+
+def joined_entry(ids: Ids, first: Entry, names: Sequence[str], tally: Tally) -> Entry | None:
+    """A row of joined documents is known by the one in which it begins."""
+    tally.add(Note.LONE_TOKEN.name, len(ids) < 2, f"{names[first.file]}:{first.line}")
+    return replace(first, samples=[plain_sample(ids)]) if len(ids) > 1 else None
+
+
+def _joined(chunks: Iterable[Chunk], length: int, names: Sequence[str]) -> Iterator[Chunk]:
+    """In the source's order."""
+    notes = Chunk()
+
+    def documents() -> Iterator[tuple[Ids, Entry]]:
+        for chunk in chunks:
+            notes.tally.merge(chunk.tally)
+            notes.stop_ids |= chunk.stop_ids
+            if arrays := chunk.arrays:
+                origins = zip(*(arrays[name].tolist() for name in ("places", "ranks", "files", "lines")), strict=True)
+                pieces = np.split(arrays["tokens"], arrays["lengths"].cumsum()[:-1])
+                yield from zip(pieces, (Entry((), *origin) for origin in origins), strict=True)
+
+    for rank, row in enumerate(cut_rows(documents(), length)):
+        if entry := joined_entry(row.ids, replace(row.first, rank=rank), names, notes.tally):
+            yield chunk_of([entry])
+    yield notes
 
 
 def _filter(source: Source, config: DatasetConfig, tally: Tally) -> Places:
-    if config.filter is None:
-        return np.arange(source.count())
-    rule, kept = RowFilter(config.filter), bytearray()
-    for file, row in source.rows():
-        origin = f"{source.names[file]}:{row.line}"
-        try:
-            kept.append(rule.keeps(row.fields()))
-        except BadRecord as error:
-            if not config.skip_bad_records:
-                raise _refusal(origin, error) from None
-            tally.add(Note.BAD_RECORD.name, 1, f"{origin}: {error}")
-            kept.append(False)
-        else:
-            tally.add(Note.FILTERED.name, not kept[-1], origin)
+    rule = RowFilter(config.filter or "")
+    kept = bytearray(
+        keeps(rule, row, source.names[file], config.skip_bad_records, tally) for file, row in source.rows()
+    )
     rule.require_columns()
     return np.flatnonzero(kept)
 
 
-def _refusal(origin: str, error: BadRecord) -> UserError:
-    return UserError(f"{origin}: {str(error).rstrip('.')}.\nTo skip bad records, add dataset.skip_bad_records=true.")
+def _bad(origin: str, error: BadRecord, skip: bool, tally: Tally) -> None:
+    if not skip:
+        problem = f"{origin}: {str(error).rstrip('.')}."
+        raise UserError(f"{problem}\nTo skip bad records, add dataset.skip_bad_records=true.") from None
+    tally.add(Note.BAD_RECORD.name, 1, f"{origin}: {error}")
 
 
-def _map(worker: _Worker, batches: Iterable[list[Placed]], workers: int) -> Iterator[Chunk]:
+def _map(worker: RowWorker, batches: Iterable[list[Placed]], workers: int) -> Iterator[Chunk]:
     """In order, with only a few batches in flight, so that memory does not grow with the data."""
     if workers == 1:
         yield from map(worker, batches)
@@ -130,10 +182,10 @@ def _map(worker: _Worker, batches: Iterable[list[Placed]], workers: int) -> Iter
         yield from (future.result() for future in pending)
 
 
-_worker: _Worker
+_worker: RowWorker
 
 
-def _adopt(worker: _Worker) -> None:
+def _adopt(worker: RowWorker) -> None:
     global _worker
     _worker = worker
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent speaks for an interrupted job

@@ -1,12 +1,16 @@
 """Tokenized records in their split's order, from one source or a blend."""
 
 import bisect
+import hashlib
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from app.data.bidirectional import SpanRule
 from app.data.sample import Sample
 from app.data.store import Store
 
@@ -25,14 +29,20 @@ class Part:
 class Corpus:
     """Records and samples are numbered through the parts in turn."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
-        self.parts = parts
-        self._orders = [np.argsort(part.store.arrays["ranks"]) for part in parts]
+    def __init__(self, parts: Sequence[Part], paired: bool = False, span_rule: SpanRule | None = None) -> None:
+        """If `paired`, each record is a chosen sample and a rejected one."""
+        self.parts, self.paired, self.span_rule, self._epoch = parts, paired, span_rule, 1
+        contents = json.dumps([(part.store.digest, part.weight) for part in parts])
+        self.digest = hashlib.sha256(contents.encode()).hexdigest()[:32]
+        # A document's pieces have one rank, and keep their order.
+        self._orders = [np.argsort(part.store.arrays["ranks"], kind="stable") for part in parts]
         starts, lengths, supervised, counts = [], [], [], []
         for part, order in zip(parts, self._orders, strict=True):
             arrays = part.store.arrays
-            samples = np.argsort(np.repeat(arrays["ranks"], arrays["sample_counts"]), kind="stable")
-            starts.append((np.cumsum(arrays["lengths"], dtype=np.int64) - arrays["lengths"])[samples])
+            samples = order
+            if len(arrays["lengths"]) > len(order):
+                samples = np.argsort(np.repeat(arrays["ranks"], arrays["sample_counts"]), kind="stable")
+            starts.append(part.store.starts[samples])
             lengths.append(arrays["lengths"][samples])
             supervised.append(arrays["supervised"][samples])
             counts.append(arrays["sample_counts"][order])
@@ -44,8 +54,14 @@ class Corpus:
         self._part_samples: list[int] = np.cumsum([0, *map(len, lengths)]).tolist()
         self.record_lengths = np.add.reduceat(self.lengths, self._first_samples[:-1])
 
-    def __reduce__(self) -> tuple[type, tuple[Sequence[Part]]]:
-        return Corpus, (self.parts,)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Corpus, (self.parts, self.paired, self.span_rule)
+
+    def in_epoch(self, epoch: int) -> "Corpus":
+        """Random spans are drawn anew for each."""
+        view = object.__new__(Corpus)
+        vars(view).update(vars(self), _epoch=epoch)
+        return view
 
     def __len__(self) -> int:
         return self._part_records[-1]
@@ -55,7 +71,14 @@ class Corpus:
 
     def sample(self, index: int) -> Sample:
         part = self.parts[bisect.bisect_right(self._part_samples, index) - 1]
-        return part.store.sample(self._starts[index], self.lengths[index])
+        sample = part.store.sample(self._starts[index], self.lengths[index])
+        return sample if self.span_rule is None else self.span_rule(sample, self._epoch)
+
+    def count_supervised(self, samples: Sequence[int]) -> int:
+        """`supervised` counts a sample's tokens before any spans are drawn."""
+        if self.span_rule is None:
+            return int(self.supervised[list(samples)].sum())
+        return sum(int(np.count_nonzero(self.sample(index).supervised)) for index in samples)
 
     def locate(self, record: int) -> tuple[Part, int]:
         """A record's part, and its index in that part's store."""
@@ -89,28 +112,3 @@ class Corpus:
             drawn.append(first + picked[np.lexsort((picked, turns // len(order)))])
             moments.append((np.arange(share) + 0.5) / share)
         return np.concatenate(drawn)[np.argsort(np.concatenate(moments), kind="stable")]
-
-
-@dataclass(frozen=True)
-class Data:
-    train: Corpus
-    held_out: dict[str, Corpus]
-    """By name. The set of `dataset.eval_split` or `dataset.eval_path` has the empty name."""
-    pad_id: int
-
-    @property
-    def parts(self) -> list[Part]:
-        return [part for corpus in (self.train, *self.held_out.values()) for part in corpus.parts]
-
-    @property
-    def longest(self) -> int:
-        return max(int(corpus.lengths.max()) for corpus in (self.train, *self.held_out.values()))
-
-    @property
-    def largest_id(self) -> int:
-        return max(part.store.largest_id for part in self.parts)
-
-    @property
-    def stop_ids(self) -> list[int]:
-        """The stop tokens that training supervises."""
-        return sorted({stop for part in self.train.parts for stop in part.store.stop_ids})

@@ -2,22 +2,28 @@
 
 import csv
 import gzip
+import io
+import itertools
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO, Any, NamedTuple, TextIO
 
+import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from app.data.record import BadRecord
+from app.data.record import BadRecord, Text
 from app.messages import UserError, first_line, warn
 
 MAX_CHARACTERS = 2**24
 MAX_DEPTH = 64
+PLAIN_TEXT = (".txt", ".text")
+# A file of plain text is one document, which is read in blocks of about this many characters.
+_BLOCK_CHARACTERS = 2**16
 
 _TOO_LARGE = f"the record is over the limit of {MAX_CHARACTERS:,} characters"
 _TOO_DEEP = f"the record nests deeper than the limit of {MAX_DEPTH} levels"
@@ -43,6 +49,19 @@ class Row:
         return value
 
 
+class Mark(NamedTuple):
+    """A place in a file, between two rows."""
+
+    rows: int = 0
+    line: int = 0
+    offset: int = 0
+    """What `tell` gave there, in a file of lines. Other files are gone through from their start."""
+
+
+class Unreadable(UserError):
+    """A file is gone, cut short or out of reach, whatever its records hold."""
+
+
 def parse_json(text: str, what: str) -> Any:
     try:
         return json.loads(text)
@@ -65,47 +84,72 @@ def _check_depth(value: Any) -> None:
 
 def file_format(name: str) -> str | None:
     suffix = Path(name.lower().removesuffix(".gz")).suffix
-    return suffix if suffix in FORMATS else None
+    return suffix if suffix in (*FORMATS, *PLAIN_TEXT) else None
 
 
 def read_rows(path: Path, name: str, delimiter: str | None) -> Iterator[Row]:
     """`name` is what the user calls the file, and says its format."""
-    suffix = file_format(name)
+    return (row for row, _ in read_marked(str(path), name, delimiter, None))
+
+
+def read_marked(location: str, name: str, delimiter: str | None, start: Mark | None) -> Iterator[tuple[Row, Mark]]:
+    """The rows of a path or URL after `start`, each with the mark after it. Without a start, marks have no offset."""
+    suffix, at = file_format(name), start or Mark()
     if suffix is None:
-        raise UserError(f"{name}: unknown file type. Known are {', '.join(FORMATS)}, and .gz of the text ones.")
+        known = ", ".join((*FORMATS, *PLAIN_TEXT))
+        raise UserError(f"{name}: unknown file type. Known are {known}, and .gz of the text ones.")
     if delimiter is not None and suffix not in _DELIMITERS:
         raise UserError(f"dataset.delimiter is for CSV, which {name} is not. Add dataset.delimiter=null.")
     try:
-        if suffix == ".parquet":
-            yield from _parquet(path)
-            return
-        opener: Callable[..., Any] = gzip.open if name.lower().endswith(".gz") else open
-        with opener(path, "rt", encoding="utf-8-sig") as file:
-            if suffix in _DELIMITERS:
-                yield from _delimited(file, name, delimiter or _DELIMITERS[suffix])
-            elif suffix == ".json":
-                yield from _json_values(file.read(), name)
-            else:
-                yield from _json_lines(file, name)
+        with fsspec.open(location) if "://" in location else open(location, "rb") as raw:
+            if suffix == ".parquet":
+                yield from ((row, Mark(row.line)) for row in _parquet(raw, at.rows))
+                return
+            file = io.TextIOWrapper(gzip.GzipFile(fileobj=raw) if name.lower().endswith(".gz") else raw, "utf-8-sig")
+            if suffix in _DELIMITERS or suffix == ".json":
+                rows = (
+                    _json_values(file.read(), name)
+                    if suffix == ".json"
+                    else _delimited(file, name, delimiter or _DELIMITERS[suffix])
+                )
+                yield from itertools.islice(((row, Mark(count)) for count, row in enumerate(rows, 1)), at.rows, None)
+                return
+            if at.offset:
+                file.seek(at.offset)
+            lines = _blocks(file, at.line) if suffix in PLAIN_TEXT else _json_lines(file, name, at.line)
+            for count, (row, line) in enumerate(lines, start=at.rows + 1):
+                yield row, Mark(count, line, 0 if start is None else file.tell())
     except UnicodeDecodeError as error:
         byte = error.object[error.start]
         raise UserError(f"{name} is not UTF-8 text (it has the byte 0x{byte:02x}). Save it as UTF-8.") from None
     except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
-        raise UserError(f"Could not read {name}: {first_line(error)}") from None
+        raise Unreadable(f"Could not read {name}: {first_line(error)}") from None
 
 
-def _json_lines(file: TextIO, name: str) -> Iterator[Row]:
-    first = True
-    for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), start=1):
+def _json_lines(file: TextIO, name: str, before: int) -> Iterator[tuple[Row, int]]:
+    """Each row with the number of lines read so far, as in `_blocks`."""
+    first = not before
+    for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), start=before + 1):
         if len(line.rstrip("\n")) > MAX_CHARACTERS:
-            yield Row(number, BadRecord(_TOO_LARGE))
             while line and not line.endswith("\n"):
                 line = file.readline(MAX_CHARACTERS)
+            yield Row(number, BadRecord(_TOO_LARGE)), number
         elif line.strip():
             if first and (line.strip() == "{" or line.lstrip().startswith("[")):
                 raise UserError(f"{name}:{number}: this is not one JSON object a line. Name the file .json.")
             first = False
-            yield Row(number, line.strip(), is_json_text=True)
+            yield Row(number, line.strip(), is_json_text=True), number
+
+
+def _blocks(file: TextIO, lines: int) -> Iterator[tuple[Row, int]]:
+    """A block ends with a line, unless that is as long again."""
+    opens = file.tell() == 0
+    while text := file.read(_BLOCK_CHARACTERS) + file.readline(_BLOCK_CHARACTERS):
+        end = file.tell()
+        closes = not file.read(1)
+        file.seek(end)
+        yield Row(lines + 1, {"text": Text(text, opens, closes)}), (lines := lines + text.count("\n"))
+        opens = False
 
 
 def _json_values(text: str, name: str) -> Iterator[Row]:
@@ -168,10 +212,16 @@ def _header(cells: list[str], place: str, delimiter: str) -> list[str]:
     return header
 
 
-def _parquet(path: Path) -> Iterator[Row]:
-    rows = (row for batch in pq.ParquetFile(path).iter_batches(batch_size=1024) for row in batch.to_pylist())
-    for number, row in enumerate(rows, start=1):
-        yield table_row(number, row)
+def _parquet(raw: IO[bytes], skipped: int) -> Iterator[Row]:
+    file, number = pq.ParquetFile(raw), 0
+    for group in range(file.num_row_groups):
+        if number + (size := file.metadata.row_group(group).num_rows) <= skipped:
+            number += size
+            continue
+        for batch in file.iter_batches(batch_size=1024, row_groups=[group]):
+            for row in batch.to_pylist():
+                if (number := number + 1) > skipped:
+                    yield table_row(number, row)
 
 
 def table_row(number: int, row: dict[str, Any]) -> Row:

@@ -5,18 +5,30 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from app.config import DatasetConfig, DatasetKind
 from app.data.dialogue import link_results, read_messages, read_tools
 from app.data.fields import as_structure, as_text, describe, find, get
-from app.data.record import BadRecord, Completion, Conversation, Message, Record
+from app.data.pairs import as_messages, message_sides, text_sides
+from app.data.record import BadRecord, Completion, Conversation, Message, Pair, Record, Text, Tokens
 
 Fields = dict[str, Any]
 
-_USUAL_NAMES = {"messages": ("messages", "conversations", "conversation"), "tools": ("tools", "functions")}
+_USUAL_NAMES = {
+    "messages": ("messages", "conversations", "conversation"),
+    "tools": ("tools", "functions"),
+    "chosen": ("chosen", "preferred_output"),
+    "rejected": ("rejected", "non_preferred_output"),
+}
 _TELLTALE = {
+    DatasetKind.preference: "chosen",
     DatasetKind.chat: "messages",
     DatasetKind.prompt_completion: "completion",
     DatasetKind.alpaca: "instruction",
+    DatasetKind.indexed: "input_ids",
+    DatasetKind.text: "text",
 }
 _MEDIA = ("images", "image", "videos", "audios")
 
@@ -44,7 +56,7 @@ def _required(fields: Fields, column: str, config: DatasetConfig) -> Any:
     if find(fields, *names) is not None:
         raise BadRecord(f"its `{names[0]}` is null")
     fix = f"Name the column with dataset.columns.{column}=NAME, or choose another kind with dataset="
-    others = [kind for kind in DatasetKind if kind is not config.kind]
+    others = [kind for kind in _TELLTALE if kind is not config.kind]
     matching = [kind for kind in others if find(fields, *_USUAL_NAMES.get(_TELLTALE[kind], [_TELLTALE[kind]]))]
     fix = f"Add dataset={matching[0]}" if matching else fix + " or ".join(others)
     raise BadRecord(f"the record has no `{names[0]}`, only: {', '.join(fields):.200}. {fix}")
@@ -66,7 +78,8 @@ def _chat(fields: Fields, config: DatasetConfig) -> Record:
     messages = read_messages(_required(fields, "messages", config), "the conversation")
     if get(fields, "chosen") is not None and (not messages or messages[-1].role != "assistant"):
         raise BadRecord(
-            "the record is a preference pair. To train on its chosen side, add dataset=prompt_completion "
+            "the record is a preference pair. Add dataset=preference objective=dpo. "
+            "To train on its chosen side, add dataset=prompt_completion "
             f"dataset.columns.prompt={find(fields, *_names('messages', config))} dataset.columns.completion=chosen"
         )
     return _conversation(messages, fields, config)
@@ -77,14 +90,11 @@ def _prompt_completion(fields: Fields, config: DatasetConfig) -> Record:
     if not (config.as_chat or isinstance(prompt, list | dict) or isinstance(completion, list | dict)):
         return _plain(as_text(prompt, "the prompt"), as_text(completion, "the completion"), fields, config)
 
-    def side(value: Any, role: str, what: str) -> list[Message]:
-        return read_messages(value, what) if isinstance(value, list | dict) else [Message(role, as_text(value, what))]
-
     context = [
         replace(message, trained=message.trained and config.train_on.prompts)
-        for message in side(prompt, "user", "the prompt")
+        for message in as_messages(prompt, "user", "the prompt")
     ]
-    return _conversation(context + side(completion, "assistant", "the completion"), fields, config)
+    return _conversation(context + as_messages(completion, "assistant", "the completion"), fields, config)
 
 
 def _alpaca(fields: Fields, config: DatasetConfig) -> Record:
@@ -110,6 +120,50 @@ def _alpaca(fields: Fields, config: DatasetConfig) -> Record:
     return _conversation(messages, fields, config)
 
 
+def _preference(fields: Fields, config: DatasetConfig) -> Record:
+    if isinstance(request := get(fields, "input"), dict):  # as OpenAI's files hold the messages and tools
+        fields = fields | request
+    sides = _required(fields, "chosen", config), _required(fields, "rejected", config)
+    if config.columns.prompt:
+        prompt = _required(fields, "prompt", config)
+    elif (prompt := get(fields, "prompt", *_USUAL_NAMES["messages"], "question")) is None and find(
+        fields, "instruction"
+    ):
+        parts = (as_text(get(fields, name) or "", f"the {name}") for name in ("instruction", "input"))
+        prompt = "\n\n".join(part for part in parts if part.strip())
+    if config.as_chat or any(isinstance(value, list | dict) for value in (prompt, *sides)):
+        return Pair(*(_conversation(side, fields, config) for side in message_sides(prompt, *sides)))
+    prompt, *answers = text_sides(prompt, *sides)
+    return Pair(*(_plain(prompt, answer, fields, config) for answer in answers))
+
+
+def _text(fields: Fields, config: DatasetConfig) -> Record:
+    text = _required(fields, "text", config)
+    return text if isinstance(text, Text) else Text(as_text(text, "the text"))
+
+
+def _tokens(fields: Fields, config: DatasetConfig) -> Record:
+    ids = _integers(_required(fields, "input_ids", config), "input_ids")
+    labels = (_required if config.columns.labels else _optional)(fields, "labels", config)
+    labels = None if labels is None else _integers(labels, "labels")
+    if labels is not None and len(labels) != len(ids):
+        raise BadRecord(f"it has {len(ids):,} input_ids and {len(labels):,} labels")
+    if (attended := get(fields, "attention_mask")) is None:
+        return Tokens(ids, labels)
+    if len(real := _integers(attended, "attention_mask") != 0) != len(ids):
+        raise BadRecord(f"it has {len(ids):,} input_ids and an attention_mask of {len(real):,}")
+    return Tokens(ids[real], None if labels is None else labels[real])
+
+
+def _integers(value: Any, name: str) -> NDArray[Any]:
+    value = as_structure(value, f"`{name}`")
+    if isinstance(value, np.ndarray):
+        return value
+    if not isinstance(value, list) or not all(type(item) is int and abs(item) < 2**63 for item in value):
+        raise BadRecord(f"`{name}` should be a list of whole numbers")
+    return np.array(value, dtype=np.int64)
+
+
 def _plain(prompt: str, completion: str, fields: Fields, config: DatasetConfig) -> Completion:
     for column in ("system", "tools"):
         if _optional(fields, column, config):
@@ -121,4 +175,7 @@ _READERS: dict[DatasetKind, Callable[[Fields, DatasetConfig], Record]] = {
     DatasetKind.chat: _chat,
     DatasetKind.prompt_completion: _prompt_completion,
     DatasetKind.alpaca: _alpaca,
+    DatasetKind.preference: _preference,
+    DatasetKind.text: _text,
+    DatasetKind.indexed: _tokens,
 }

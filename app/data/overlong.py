@@ -24,7 +24,7 @@ def fit(draft: Draft, limit: int, rule: Overlong, control_ids: Collection[int], 
             f"a sample has {len(sample)} tokens, over dataset.max_length={limit}. "
             "Raise that, or add dataset.overlong=drop or truncate"
         )
-    if rule is Overlong.drop:
+    if rule in (Overlong.drop, Overlong.split):  # a conversation is not split
         notes[Note.TURN_TOO_LONG] += sum(end > limit for end in draft.answer_ends)
         kept = np.arange(max((end for end in draft.answer_ends if end <= limit), default=0))
     elif rule is Overlong.truncate:

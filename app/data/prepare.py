@@ -2,31 +2,45 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Iterator
-from dataclasses import asdict
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from app.config import DatasetConfig
+from app.config import DatasetConfig, DatasetKind
+from app.data.bidirectional import SpanRule
 from app.data.building import build_chunks
-from app.data.corpus import Corpus, Data, Part
+from app.data.corpus import Corpus, Part
+from app.data.dataset import Data
+from app.data.indexed import TokenFiles
+from app.data.mapping import map_chunks
 from app.data.notes import Note
 from app.data.selection import Wanted, wanted_splits
-from app.data.sources import open_source
+from app.data.shards import Head, list_shards
+from app.data.sources import Source, open_source
 from app.data.splits import Split
 from app.data.store import Chunk, default_cache, open_store
+from app.data.streaming import Lane, Stream
 from app.data.template import load_template
 from app.data.tokenizing import RowTokenizer
 from app.messages import UserError, say, warn
 
 # Settings that leave one split's tokens as they are, or that the key holds by their contents.
-NOT_IN_KEY = ("path", "eval_path", "eval_split", "chat_template", "cache_dir", "workers")
+NOT_IN_KEY = ("path", "eval_path", "eval_split", "chat_template", "cache_dir", "workers", "skip_missing_shards")
+# How much of a stream is read ahead of the job.
+FIRST_RECORDS = 1000
 
 
-def prepare_data(config: DatasetConfig, tokenizer: PreTrainedTokenizerBase, stop_ids: Collection[int] = ()) -> Data:
+def prepare_data(
+    config: DatasetConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    stop_ids: Collection[int] = (),
+    span_rule: SpanRule | None = None,
+) -> Data:
     """Gives the tokenizer the configured template, so that an export carries the one that was trained.
 
     `stop_ids` are the tokens, besides EOS, that the model's generation config stops on.
@@ -35,33 +49,60 @@ def prepare_data(config: DatasetConfig, tokenizer: PreTrainedTokenizerBase, stop
     if config.chat_template is not None:
         tokenizer.chat_template = load_template(config.chat_template)
     stops = sorted({*stop_ids, tokenizer.eos_token_id} - {None})
-    recipe = _recipe(tokenizer, stops)
+    recipe, paired = _recipe(tokenizer, stops), train[0].config.kind is DatasetKind.preference
 
     def part(wanted: Wanted, purpose: str) -> Part:
-        settings = wanted.config
-        source = open_source(settings, Split.parse(settings.split).name)
+        settings, split = wanted.config, Split.parse(wanted.config.split)
+        source: Source
+        if settings.streaming:
+            source = Head(list_shards(settings, split.name), settings, split.first_rows())
+            settings = replace(settings, split=split.name)
+        else:
+            source = open_source(settings, split.name)
         fingerprint = source.fingerprint()
         chosen = {name: value for name, value in asdict(settings).items() if name not in NOT_IN_KEY}
         key = _digest(json.dumps([recipe, fingerprint, list(source.names), chosen], default=str))
 
         def build() -> Iterator[Chunk]:
+            if isinstance(source, TokenFiles) and (source.flat or settings.plain_text):
+                return map_chunks(source, settings, len(tokenizer), tokenizer.eos_token_id)
             return build_chunks(source, settings, RowTokenizer(tokenizer, settings, stops))
 
         store = open_store(Path(config.cache_dir or default_cache()), key, build)
         found = Part(wanted.name, store, source.names, fingerprint, wanted.weight)
-        _report(found, f"{purpose} {wanted.name}".strip(), settings)
+        _report(found, f"{purpose} {wanted.name}".strip(), wanted.config)
         return found
 
-    corpus = Corpus([part(wanted, "Training") for wanted in train])
-    if train[0].weight is not None:
+    stream = None
+    if config.streaming:
+        stream = Stream([_lane(wanted, held_out) for wanted in train], tokenizer, stops, span_rule)
+        corpus = next(stream.buffers(min(config.shuffle_buffer, FIRST_RECORDS), seed=None)).corpus
+    else:
+        corpus = Corpus([part(wanted, "Training") for wanted in train], paired, span_rule)
+    if stream is None and train[0].weight is not None:
         shares = ", ".join(f"{share:,} from {w.name}" for w, share in zip(train, corpus.shares(), strict=True))
         say(f"An epoch takes {shares}.")
-    held = {wanted.name: Corpus([part(wanted, "Evaluation")]) for wanted in held_out}
+    held = {wanted.name: Corpus([part(wanted, "Evaluation")], paired, span_rule) for wanted in held_out}
     _warn_of_overlap(corpus, held)
     # Any token does for padding, which is known from lengths. The tokenizer's own may have no embedding.
     known = (tokenizer.pad_token_id, tokenizer.eos_token_id)
     largest = max(part.store.largest_id for part in corpus.parts)
-    return Data(corpus, held, next((token for token in known if token is not None and token <= largest), 0))
+    return Data(corpus, held, next((token for token in known if token is not None and token <= largest), 0), stream)
+
+
+def _lane(wanted: Wanted, held_out: Sequence[Wanted]) -> Lane:
+    config, split = wanted.config, Split.parse(wanted.config.split)
+    shards, skipped = list_shards(config, split.name), split.skipped_rows()
+    if Head(shards[:1], config, skipped).count() < skipped:
+        raise UserError(
+            f"A stream can skip rows only in its first file, and {shards[0].location} has fewer than {skipped:,}."
+        )
+    for held in held_out:
+        other = Split.parse(held.config.split)
+        if (held.config.path, other.name) == (config.path, split.name) and (other.first_rows() or math.inf) > skipped:
+            warn("Training and evaluation overlap. Use slices such as train[128:] and train[:128].")
+    say(f"{f'Training {wanted.name}'.strip()}: {config.split} of {config.path}, streamed from {len(shards):,} file(s).")
+    return Lane(wanted.name, config, shards, skipped, wanted.weight)
 
 
 def _digest(text: str) -> str:
@@ -84,6 +125,7 @@ def _report(part: Part, title: str, config: DatasetConfig) -> None:
     arrays, tally = part.store.arrays, part.store.tally
     if not len(arrays["lengths"]):
         fix = "\nRaise dataset.max_length, or add dataset.overlong=truncate." * (Note.TOO_LONG.name in tally.counts)
+        fix += "\nRaise dataset.max_length." * (Note.PAIR_TOO_LONG.name in tally.counts)
         causes = "".join(f"\n  {line}" for line in tally.lines())
         raise UserError(f"Nothing is left of the split {config.split} of {config.path}:{causes}{fix}")
     tokens, supervised = (int(arrays["lengths"].sum(dtype=np.int64)), int(arrays["supervised"].sum(dtype=np.int64)))

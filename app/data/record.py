@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from numpy.typing import NDArray
+
 
 class BadRecord(Exception):
     """One record cannot be used. Whoever catches this adds where the record is."""
@@ -41,4 +43,25 @@ class Completion:
     completion: str
 
 
-Record = Conversation | Completion
+@dataclass(frozen=True)
+class Pair:
+    chosen: Conversation | Completion
+    rejected: Conversation | Completion
+
+
+@dataclass(frozen=True)
+class Text:
+    """A document, or a block of a large file that is one."""
+
+    text: str
+    opens: bool = True
+    closes: bool = True
+
+
+@dataclass(frozen=True)
+class Tokens:
+    input_ids: NDArray[Any]
+    labels: NDArray[Any] | None = None
+
+
+Record = Conversation | Completion | Pair | Text | Tokens

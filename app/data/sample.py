@@ -14,9 +14,19 @@ class Sample:
 
     input_ids: NDArray[np.int32]
     supervised: NDArray[np.bool_]
+    spans: tuple[tuple[int, int], ...] = ()
+    """The start and end of each run whose tokens all see each other."""
 
     def __len__(self) -> int:
         return len(self.input_ids)
+
+    @property
+    def span_ends(self) -> NDArray[np.int64]:
+        """For each token, where its span ends; 0 if it is in none."""
+        ends = np.zeros(len(self), dtype=np.int64)
+        for start, end in self.spans:
+            ends[start:end] = end
+        return ends
 
     @property
     def labels(self) -> NDArray[np.int32]:

@@ -7,13 +7,22 @@ from typing import Any, cast
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from app.config import Columns, DatasetConfig
+from app.config import Columns, DatasetConfig, DatasetKind, Overlong
 from app.data.splits import Split
 from app.messages import UserError, first_line
 from app.validation import validate_dataset
 
 # One export has one template, and one set of rows has one length limit.
-_WHOLE_RUN_KEYS = ("blend", "eval_sets", "chat_template", "max_length", "cache_dir", "workers")
+_WHOLE_RUN_KEYS = (
+    "blend",
+    "eval_sets",
+    "chat_template",
+    "max_length",
+    "cache_dir",
+    "workers",
+    "streaming",
+    "shuffle_buffer",
+)
 
 
 @dataclass(frozen=True)
@@ -34,12 +43,16 @@ def wanted_splits(config: DatasetConfig) -> tuple[list[Wanted], list[Wanted]]:
     train = [_entry(base, "blend", name, entry) for name, entry in config.blend.items()] or [Wanted("", base)]
     if len({wanted.weight is None for wanted in train}) > 1:
         raise UserError("Give every source of dataset.blend a weight, or none of them.")
+    if config.streaming and len(train) > 1 and train[0].weight is None:
+        raise UserError("The sizes of streamed sources are not known. Give each source of dataset.blend a weight.")
 
     held_out = [Wanted(w.name, _held_out(w.config)) for w in train if w.config.eval_split or w.config.eval_path]
     for name, entry in config.eval_sets.items():
         if any(wanted.name == name for wanted in held_out):
             raise UserError(f"dataset.eval_sets.{name} has the name of a source in dataset.blend. Rename it.")
         held_out.append(_entry(replace(base, split="train", max_records=None), "eval_sets", name, entry))
+    if len({wanted.config.kind is DatasetKind.preference for wanted in train + held_out}) > 1:
+        raise UserError("Preference pairs cannot be mixed with other records. Give every source kind=preference.")
     for wanted in train + held_out:
         Split.parse(wanted.config.split)
     return train, held_out
@@ -70,6 +83,9 @@ def _entry(base: DatasetConfig, group: str, name: str, entry: Any) -> Wanted:
 
     if "kind" in entry and typed.kind is not base.kind:
         base = replace(base, columns=Columns())
+        raw = typed.kind in (DatasetKind.text, DatasetKind.indexed)
+        if base.overlong is (Overlong.drop if raw else Overlong.split):  # as the kinds' own groups set it
+            base = replace(base, overlong=Overlong.split if raw else Overlong.drop)
     if "path" in entry:
         base = replace(base, config_name=None, revision=None)
     changes = {}

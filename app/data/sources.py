@@ -4,6 +4,7 @@ import glob
 import hashlib
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,8 +12,9 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from app.config import DatasetConfig
-from app.data.files import FORMATS, Row, file_format, read_rows, table_row
+from app.config import DatasetConfig, DatasetKind
+from app.data.files import FORMATS, PLAIN_TEXT, Row, file_format, read_rows, table_row
+from app.data.indexed import find_token_files, open_token_files
 from app.messages import UserError, first_line, warn
 
 BUNDLED = "bundled:"
@@ -90,21 +92,59 @@ class Table:
 
 
 def open_source(config: DatasetConfig, split: str) -> Source:
-    name = config.path or ""
-    path = _SAMPLES / f"{name.removeprefix(BUNDLED)}.jsonl" if name.startswith(BUNDLED) else Path(name).expanduser()
-    saved = (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
-    if _has_card(path) or (not path.exists() and _HUB_ID.fullmatch(name) and not file_format(name)):
+    name, path = config.path or "", _path(config)
+    tokens = find_token_files(name) if config.kind is DatasetKind.indexed else []
+    if not tokens and config.token_type is not None:
+        raise UserError(f"dataset.token_type is for flat .bin files, and {name} names none.")
+    if not tokens and _is_hub(path, name):
         return _from_hub(config, str(path), split)
-    for key in ("config_name", "revision"):
-        if getattr(config, key) is not None:
-            raise UserError(f"dataset.{key} is for hub data sets, and {name} is local. Add dataset.{key}=null.")
-    if saved:
+    _require_local(config)
+    if _is_saved(path):
         return _from_disk(path, name, split)
     _require_split(name, split, ["train"])
+    if tokens:
+        return open_token_files(tokens, config)
+    paths = _data_files(path, name, config.kind)
     if path.is_file():
-        return Files([path], [path.name if name.startswith(BUNDLED) else name], config.delimiter)
-    paths = _data_files(path, name)
+        return Files(paths, [path.name if name.startswith(BUNDLED) else name], config.delimiter)
     return Files(paths, [str(path) for path in paths], config.delimiter)
+
+
+def list_files(config: DatasetConfig, split: str) -> list[str]:
+    """The paths or URLs of a source, for streaming. Nothing is downloaded."""
+    name, path = config.path or "", _path(config)
+    if _is_hub(path, name):
+        with _on_hub(name):
+            builder, files = _hub_files(config, str(path), split)
+        if _is_plain(builder, files, ("json", "csv", "parquet", *_texts(config))):
+            return files
+    elif not _is_saved(path):
+        _require_local(config)
+        _require_split(name, split, ["train"])
+        return [str(file.absolute()) for file in _data_files(path, name, config.kind)]
+    raise UserError(
+        f"{name} is not made of {', '.join(FORMATS)} files, which a stream reads. Add dataset.streaming=false."
+    )
+
+
+def _path(config: DatasetConfig) -> Path:
+    name = config.path or ""
+    return _SAMPLES / f"{name.removeprefix(BUNDLED)}.jsonl" if name.startswith(BUNDLED) else Path(name).expanduser()
+
+
+def _is_hub(path: Path, name: str) -> bool:
+    is_file = file_format(name) or name.endswith((".bin", ".idx", ".npy"))
+    return _has_card(path) or (not path.exists() and _HUB_ID.fullmatch(name) is not None and not is_file)
+
+
+def _is_saved(path: Path) -> bool:
+    return (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
+
+
+def _require_local(config: DatasetConfig) -> None:
+    for key in ("config_name", "revision"):
+        if getattr(config, key) is not None:
+            raise UserError(f"dataset.{key} is for hub data sets, and {config.path} is local. Add dataset.{key}=null.")
 
 
 def _has_card(path: Path) -> bool:
@@ -113,15 +153,20 @@ def _has_card(path: Path) -> bool:
     return card.is_file() and re.match(rb"---\s.*?^configs:", card.read_bytes(), re.S | re.M) is not None
 
 
-def _data_files(path: Path, name: str) -> list[Path]:
+def _data_files(path: Path, name: str, kind: DatasetKind) -> list[Path]:
+    formats = (*FORMATS, *PLAIN_TEXT) if kind is DatasetKind.text else FORMATS
+    if path.is_file():
+        if path.suffix in (".bin", ".idx", ".npy"):
+            raise UserError(f"{name} is a file of tokens. Add dataset=indexed.")
+        return [path]
     pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
-    found = sorted(file for file in map(Path, glob.glob(pattern, recursive=True)) if file.is_file())
+    found = sorted(file for file in map(Path, glob.glob(pattern, recursive=True)) if not file.is_dir())
     if not found and not path.is_dir():
         raise UserError(f"dataset.path: there is no file {name}.")
-    paths = [file for file in found if file_format(file.name)]
+    paths = [file for file in found if file_format(file.name) in formats]
     if not paths:
-        raise UserError(f"dataset.path: {name} holds no data file ({', '.join(FORMATS)}).")
-    if others := [file.name for file in found if not file_format(file.name)]:
+        raise UserError(f"dataset.path: {name} holds no data file ({', '.join(formats)}).")
+    if others := [file.name for file in found if file_format(file.name) not in formats]:
         warn(f"{name}: {len(others)} file(s) of other types are not read, such as {others[0]}.")
     held_out = [file for file in paths if _HELD_OUT_NAME.search(file.name.lower())]
     if 0 < len(held_out) < len(paths):
@@ -152,16 +197,38 @@ def _from_disk(path: Path, name: str, split: str) -> Source:
 def _from_hub(config: DatasetConfig, name: str, split: str) -> Source:
     import datasets
 
-    try:
-        builder = datasets.load_dataset_builder(name, config.config_name, revision=config.revision)
-        _require_split(name, split, [str(known) for known in builder.config.data_files or [split]])
-        files = [str(file) for file in (builder.config.data_files or {}).get(split, ())]
-        plain = getattr(builder.config, "field", None) is None and getattr(builder.config, "sep", ",") == ","
-        if builder.name in ("json", "csv") and plain and all(map(file_format, files)):
+    with _on_hub(name):
+        builder, files = _hub_files(config, name, split)
+        if _is_plain(builder, files, ("json", "csv", *_texts(config))):
             # The same reader as for local files, since `datasets` would retype and null-fill the values.
             return Files([Path(f) for f in datasets.DownloadManager().download(files)], files, config.delimiter)
         builder.download_and_prepare()
         return Table(builder.as_dataset(split), [f"{name}/{split}"])
+
+
+def _hub_files(config: DatasetConfig, name: str, split: str) -> tuple[Any, list[str]]:
+    import datasets
+
+    builder = datasets.load_dataset_builder(name, config.config_name, revision=config.revision)
+    _require_split(name, split, [str(known) for known in builder.config.data_files or [split]])
+    return builder, [str(file) for file in (builder.config.data_files or {}).get(split, ())]
+
+
+def _texts(config: DatasetConfig) -> list[str]:
+    """`datasets` would make each line of a text file a document."""
+    return ["text"] * (config.kind is DatasetKind.text)
+
+
+def _is_plain(builder: Any, files: Sequence[str], builders: Sequence[str]) -> bool:
+    """Whether the files can be read without the options of the set's card."""
+    plain = getattr(builder.config, "field", None) is None and getattr(builder.config, "sep", ",") == ","
+    return builder.name in builders and plain and bool(files) and all(map(file_format, files))
+
+
+@contextmanager
+def _on_hub(name: str) -> Iterator[None]:
+    try:
+        yield
     except UserError:
         raise
     except Exception as error:  # the hub's client and the builders have no common base class

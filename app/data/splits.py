@@ -30,6 +30,21 @@ class Split:
             raise UserError(f"The split '{text}' has a percentage past 100.")
         return cls(*match.groups())
 
+    def first_rows(self) -> int | None:
+        """How many of a stream's rows are held out, if not all."""
+        return self._streamed(self.stop, self.start)
+
+    def skipped_rows(self) -> int:
+        return self._streamed(self.start, self.stop) or 0
+
+    def _streamed(self, bound: str | None, other: str | None) -> int | None:
+        if other not in (None, "0") or not (bound or "0").replace("_", "").isdigit():
+            raise UserError(
+                f"A stream's length is not known. It trains on {self.name} or {self.name}[N:], and holds out "
+                f"{self.name}[:N] or another split or file. Change dataset.split or dataset.eval_split."
+            )
+        return None if bound is None else int(bound)
+
     def select(self, count: int, shuffle_seed: int | None) -> NDArray[np.int64]:
         """Places among `count` records, in the order of `datasets.Dataset.shuffle(seed=…)`."""
         order = np.arange(count) if shuffle_seed is None else np.random.default_rng(shuffle_seed).permutation(count)

@@ -92,7 +92,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, context: PlanContext, sco
             both = torch.cat([both, _AllToAll.apply(sent, plan.exchange, context.cp_group)])
         key, value = both.index_select(0, plan.key_index).split([key.shape[-1], value.shape[-1]], dim=-1)
     if query.is_cuda:
-        obstacle = varlen_obstacle(query, value, scoring)
+        obstacle = varlen_obstacle(query, value, plan, scoring)
         if obstacle is None:
             return attend_varlen(query, key, value, plan, scoring)
         context.observed.obstacles.add(obstacle)

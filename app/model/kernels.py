@@ -1,7 +1,8 @@
-"""Causal attention over a plan's segments. Tensors are [tokens, heads, dim]; KV heads are not repeated."""
+"""Attention over a plan's segments. Tensors are [tokens, heads, dim]; KV heads are not repeated."""
 
 import functools
 import inspect
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 
 from app.batching.collators import round_up
-from app.batching.microbatch import AttentionPlan
+from app.batching.microbatch import AttentionPlan, Call
 
 # Where a mask is needed, queries go in blocks of this many, so that it grows only with the keys.
 _QUERY_BLOCK = 256
@@ -32,7 +33,7 @@ class Scoring:
     dropout: float = 0.0
 
 
-def varlen_obstacle(query: Tensor, value: Tensor, scoring: Scoring) -> str | None:
+def varlen_obstacle(query: Tensor, value: Tensor, plan: AttentionPlan, scoring: Scoring) -> str | None:
     """What keeps the CUDA kernel from running this layer, if anything does."""
     dim = query.shape[-1]
     obstacles = {
@@ -40,6 +41,7 @@ def varlen_obstacle(query: Tensor, value: Tensor, scoring: Scoring) -> str | Non
         "soft-capped scores": scoring.softcap is not None,
         "attention sinks": scoring.sinks is not None,
         "attention dropout": scoring.dropout > 0,
+        "a window over bidirectional spans": scoring.window is not None and plan.bidirectional is not None,
         "this head size": dim % 8 != 0 or dim > 256 or dim != value.shape[-1],
         "GPUs before Ampere": query.is_cuda and torch.cuda.get_device_capability(query.device) < (8, 0),
     }
@@ -47,20 +49,31 @@ def varlen_obstacle(query: Tensor, value: Tensor, scoring: Scoring) -> str | Non
 
 
 def attend_varlen(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, scoring: Scoring) -> Tensor:
-    """All segments in one kernel, which aligns the diagonal to the bottom right as the plan does."""
-    output = varlen_attn(
-        query,
-        key,
-        value,
-        plan.cu_queries,
-        plan.cu_keys,
-        max(plan.query_lengths),
-        max(plan.key_lengths),
-        scale=scoring.scale,
-        window_size=(-1 if scoring.window is None else scoring.window - 1, 0),
-        **_GQA,  # type: ignore[arg-type]
-    )
-    assert isinstance(output, Tensor)
+    """All causal segments in one kernel, which aligns the diagonal to the bottom right, and all spans in another."""
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, segments: AttentionPlan | Call, causal: bool) -> Tensor:
+        chosen = [(ahead is None) == causal for ahead in plan.ahead]
+        output = varlen_attn(
+            q,
+            k,
+            v,
+            segments.cu_queries,
+            segments.cu_keys,
+            max(itertools.compress(plan.query_lengths, chosen)),
+            max(itertools.compress(plan.key_lengths, chosen)),
+            scale=scoring.scale,
+            window_size=(-1 if scoring.window is None else scoring.window - 1, 0 if causal else -1),
+            **_GQA,  # type: ignore[arg-type]
+        )
+        assert isinstance(output, Tensor)
+        return output
+
+    if plan.bidirectional is None:
+        return attend(query, key, value, plan, causal=True)
+    output = torch.zeros_like(query)
+    for call in filter(None, (plan.causal, plan.bidirectional)):
+        q, k, v = query.index_select(0, call.queries), key.index_select(0, call.keys), value.index_select(0, call.keys)
+        output = output.index_copy(0, call.queries, attend(q, k, v, call, causal=call is plan.causal))
     return output
 
 
@@ -73,9 +86,30 @@ def attend_segments(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPl
         query.split(list(plan.query_lengths)),
         key.split(list(plan.key_lengths)),
         value.split(list(plan.key_lengths)),
+        plan.ahead,
         strict=True,
     )
-    return torch.cat([block for q, k, v in segments for block in _attend_segment(q, k, v, scoring)])
+    blocks: list[Tensor] = []
+    for q, k, v, ahead in segments:
+        blocks += _attend_segment(q, k, v, scoring) if ahead is None else _attend_span(q, k, v, ahead, scoring)
+    return torch.cat(blocks)
+
+
+def _attend_span(query: Tensor, key: Tensor, value: Tensor, ahead: int, scoring: Scoring) -> list[Tensor]:
+    """Every query sees the keys to the end of the span. A window limits only how far back it sees."""
+    window, plain = scoring.window or len(key), scoring.softcap is None and scoring.sinks is None
+    if plain and window >= len(key):
+        return [_sdpa(query, key, value, None, scoring, causal=False)]
+    outputs, first = [], len(key) - ahead - len(query)
+    for block in query.split(_QUERY_BLOCK):
+        start = max(first - window + 1, 0)
+        places = torch.arange(start, len(key), device=query.device)
+        age = places[first - start :][: len(block), None] - places
+        bias = torch.zeros(age.shape, dtype=query.dtype, device=query.device).masked_fill_(age >= window, -torch.inf)
+        inputs = (block, key[start:], value[start:], bias, scoring)
+        outputs.append(_sdpa(*inputs) if plain else checkpoint(_written_out, *inputs, use_reentrant=False))
+        first += len(block)
+    return outputs
 
 
 def _attend_segment(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> list[Tensor]:
@@ -146,7 +180,9 @@ def _causal_bias(keys: int, window: int | None, dtype: torch.dtype, device: torc
     return torch.zeros(hidden.shape, dtype=dtype, device=device).masked_fill_(hidden, -torch.inf)
 
 
-def _sdpa(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scoring: Scoring) -> Tensor:
+def _sdpa(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scoring: Scoring, causal: bool = True
+) -> Tensor:
     if bias is not None and bias.is_cuda:
         bias = bias.clone()  # CUDA kernels want the start of a mask aligned
     q, k, v = map(_heads_first, (query, key, value))
@@ -156,7 +192,7 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scorin
         v,
         attn_mask=bias,
         dropout_p=scoring.dropout,
-        is_causal=bias is None,
+        is_causal=causal and bias is None,
         scale=scoring.scale,
         enable_gqa=query.shape[1] != key.shape[1],
     )

@@ -23,7 +23,8 @@ from transformers import (
 )
 
 from app.config import Config, ModelConfig
-from app.data.corpus import Data
+from app.data.bidirectional import SpanRule
+from app.data.dataset import Data
 from app.data.prepare import prepare_data
 from app.messages import UserError, first_line
 from app.model.vocabulary import add_tokens
@@ -70,7 +71,8 @@ def load_data(config: Config) -> tuple[PreTrainedTokenizerBase, Data]:
     """The run's data in the model's tokens, and the tokenizer with the template that made them."""
     tokenizer = load_tokenizer(config.model)
     add_tokens(tokenizer, config.model.add_tokens, config.dataset.chat_template)
-    return tokenizer, prepare_data(config.dataset, tokenizer, generation_stop_ids(config.model))
+    spans = SpanRule.of(config.objective, config.train.seed, tokenizer.eos_token_id)
+    return tokenizer, prepare_data(config.dataset, tokenizer, generation_stop_ids(config.model), spans)
 
 
 def generation_config(model: ModelConfig) -> GenerationConfig | None:

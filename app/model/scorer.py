@@ -14,6 +14,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from app.batching.microbatch import MicroBatch
 from app.config import Config, Head, Layout
+from app.data.bidirectional import has_spans
 from app.messages import UserError
 from app.model.attention import PLANNED, Observed, PlanContext
 from app.model.balance import summed_balance
@@ -31,7 +32,9 @@ class Route:
 
     @classmethod
     def of(cls, config: Config) -> "Route":
-        own_attention = config.collator.layout is Layout.bshd and config.parallel.cp == 1
+        own_attention = (
+            config.collator.layout is Layout.bshd and config.parallel.cp == 1 and not has_spans(config.objective)
+        )
         chunked, balances = config.model.head is Head.chunked, config.objective.balance_weight > 0
         return cls(not own_attention, chunked, config.train.activation_checkpointing, balances)
 
@@ -63,8 +66,12 @@ class Scorer(nn.Module):
         if route.recompute_layers:
             _checkpoint_activations(model)
 
-    def forward(self, batch: MicroBatch, each: bool = False) -> Scores:
-        """`each` gives a loss for each target, without a gradient."""
+    def forward(self, *batches: MicroBatch, each: bool = False) -> Scores:
+        """`each` gives a loss for each target, through the batches in turn."""
+        losses, balances = zip(*(self._score(batch, each) for batch in batches), strict=True)
+        return Scores(torch.cat(losses) if each else torch.stack(losses).sum(), torch.stack(balances).sum())
+
+    def _score(self, batch: MicroBatch, each: bool) -> Scores:
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
         if self._takes_positions:
             inputs["position_ids"] = batch.position_ids

@@ -6,7 +6,7 @@ from app.config import Config, Layout
 from app.messages import UserError, warn
 from app.model.scorer import Route
 
-OWN_ATTENTION = "Add collator=bshd parallel.cp=1, which runs the model's own attention."
+OWN_ATTENTION = "Add collator=bshd parallel.cp=1, which runs the model's own attention for any causal objective."
 _PLANNED_LAYERS = {"attention", "full_attention", "sliding_attention"}
 
 

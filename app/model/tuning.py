@@ -1,4 +1,4 @@
-"""Changes to a loaded model that alter its speed and not its result."""
+"""Changes to a loaded model that leave its weights as they are."""
 
 import torch
 from torch import nn
@@ -19,3 +19,13 @@ def speed_up(model: PreTrainedModel, device: torch.device, bf16: bool, compiled:
     if compiled:
         for layer in decoder_layers(model):
             layer.compile(dynamic=True)
+
+
+def without_dropout(model: PreTrainedModel) -> None:
+    """Evaluation mode would turn off activation checkpointing too. An adapter's dropout is the user's, and stays."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Dropout) and ".lora_dropout" not in name:
+            module.p = 0.0
+        for key, value in vars(module).items():
+            if isinstance(value, float) and ("dropout" in key or "jitter" in key):
+                setattr(module, key, 0.0)

@@ -1,6 +1,7 @@
 """Figures about a whole tokenized data set."""
 
 import hashlib
+import itertools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from app.config import CollatorConfig, Config, Layout
 from app.data.corpus import Corpus
 
 PADDING_STEPS = 200
+COMPARED_RECORDS = 2**19
 _BINS = 10
 
 
@@ -39,7 +41,7 @@ def histogram(corpus: Corpus) -> list[tuple[int, int, int]]:
 
 def record_digests(corpus: Corpus) -> list[bytes]:
     digests = []
-    for record in range(len(corpus)):
+    for record in range(min(len(corpus), COMPARED_RECORDS)):
         tokens = b"".join(corpus.sample(index).input_ids.tobytes() for index in corpus.samples_of(record))
         digests.append(hashlib.blake2b(tokens, digest_size=12).digest())
     return digests
@@ -65,14 +67,19 @@ def layout_use(corpus: Corpus, config: Config, layout: Layout) -> LayoutUse | No
         collator = CollatorConfig(
             layout, collator.max_tokens, collator.share_prefixes or collator.layout is Layout.bshd
         )
-    if layout is Layout.packed and corpus.lengths.max() > collator.max_tokens:
+    if (
+        layout is Layout.packed
+        and (corpus.record_lengths if corpus.paired else corpus.lengths).max() > collator.max_tokens
+    ):
         return None
     batcher = Batcher(collator, 0, config.parallel.dp or 1, config.parallel.cp)
     tokens = padding = computed = 0
-    for step in epoch_steps(corpus, BatchSettings.of(replace(config, collator=collator)), epoch=1)[:PADDING_STEPS]:
-        assignment = batcher.assign(corpus, step)
+    steps = epoch_steps(corpus, BatchSettings.of(replace(config, collator=collator)), epoch=1)
+    for step in itertools.islice(steps, PADDING_STEPS):
+        assignment = batcher.assign(step)
         tokens += int(corpus.lengths[list(step.samples)].sum())
-        for batch in (batch for rank in range(batcher.dp) for batch in batcher.batches(corpus, assignment, rank)):
+        passes = (batches for rank in range(batcher.dp) for batches in batcher.batches(step, assignment, rank))
+        for batch in itertools.chain.from_iterable(passes):
             padding += int(batch.padding_mask.sum())
             computed += batch.padding_mask.size
     return LayoutUse(padding / computed, 1 - (computed - padding) / tokens)

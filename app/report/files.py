@@ -1,6 +1,7 @@
-"""The preview's files: the dump of every sample, and the page."""
+"""The files that the data is written out as: the dump of every sample, the preview's page, and indexed tokens."""
 
 import io
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -9,8 +10,11 @@ from typing import TextIO
 
 from rich.console import Console, RenderableType
 
-from app.data.corpus import Data
-from app.messages import UserError, say
+from app.data.corpus import Corpus
+from app.data.dataset import Data
+from app.data.indexed import write_indexed
+from app.data.text import Ids
+from app.messages import UserError, say, warn
 
 _PAGE = """<!DOCTYPE html>
 <html lang="en">
@@ -34,14 +38,13 @@ pre {{ font: 14px/1.35 "DejaVu Sans Mono", Menlo, Consolas, monospace; }}
 
 
 def write_dump(data: Data, name: str) -> None:
-    corpus = data.train
     with _writing(name, "preview.dump", data) as file:
-        for record in range(len(corpus)):
+        for corpus, record in data.records():
             part, at = corpus.locate(record)
             origin = {"record": int(part.store.arrays["places"][at])} | ({"source": part.name} if part.name else {})
             for sample in map(corpus.sample, corpus.samples_of(record)):
                 tokens = {"input_ids": sample.input_ids.tolist(), "labels": sample.labels.tolist()}
-                file.write(json.dumps(origin | tokens) + "\n")
+                file.write(json.dumps(origin | tokens | ({"spans": sample.spans} if sample.spans else {})) + "\n")
 
 
 def write_page(parts: Iterable[RenderableType], data: Data, name: str) -> None:
@@ -49,6 +52,45 @@ def write_page(parts: Iterable[RenderableType], data: Data, name: str) -> None:
     console.print(*parts)
     with _writing(name, "preview.html", data) as file:
         file.write(console.export_html(code_format=_PAGE))
+
+
+def write_tokens(data: Data, name: str, vocabulary: int) -> None:
+    """In Megatron's format: the training split, and each held-out set beside it. A document's pieces stay one."""
+    prefix = Path(name.removesuffix(".bin").removesuffix(".idx")).expanduser()
+    if data.train.paired:
+        raise UserError("The indexed format has no pairs. Add prepare.indexed=null.")
+    sets = {prefix: data.records()}
+    for title, held in data.held_out.items():
+        sets[Path(f"{prefix}-eval{f'-{title}' * bool(title)}")] = zip(itertools.repeat(held), range(len(held)))
+    files = [Path(f"{stem}.{suffix}") for stem in sets for suffix in ("bin", "idx")]
+    if existing := next(filter(Path.exists, files), None):
+        raise UserError(f"prepare.indexed would overwrite {existing}. Delete it, or choose another prefix.")
+    masked = False
+
+    def sequences(records: Iterable[tuple[Corpus, int]]) -> Iterator[tuple[Ids, bool]]:
+        nonlocal masked
+        before = None
+        for corpus, record in records:
+            part, at = corpus.locate(record)
+            origin = (part.name, part.store.arrays["files"][at], part.store.arrays["places"][at])
+            for index in corpus.samples_of(record):
+                masked |= corpus.supervised[index] < corpus.lengths[index] - 1
+                yield corpus.sample(index).input_ids, origin != before
+                before = None if len(corpus.samples_of(record)) > 1 else origin
+
+    try:
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+        for stem, records in sets.items():
+            write_indexed(stem, sequences(records), vocabulary)
+            say(f"Wrote {stem}.bin and {stem}.idx")
+    except BaseException as error:
+        for file in filter(Path.exists, files):
+            file.unlink()
+        if isinstance(error, OSError):
+            raise UserError(f"prepare.indexed: cannot write {name}: {error.strerror}.") from None
+        raise
+    if masked:
+        warn("The format holds no masks. dataset=indexed finds them again from the turns, and trains every answer.")
 
 
 @contextmanager

@@ -10,13 +10,14 @@ from rich.table import Table
 from rich.text import Text
 from transformers import PreTrainedTokenizerBase
 
-from app.config import Config, Layout
-from app.data.corpus import Corpus, Data
+from app.config import Config, Layout, Objective
+from app.data.corpus import Corpus
+from app.data.dataset import Data
 from app.data.sample import Sample
 from app.messages import printable
-from app.report.audit import PADDING_STEPS, Repeats, histogram, layout_use, record_digests, repeats
+from app.report.audit import COMPARED_RECORDS, PADDING_STEPS, Repeats, histogram, layout_use, record_digests, repeats
 
-_STYLES = {"masked": "dim", "TRAIN": "green", "STOP": "bold magenta"}
+_STYLES = {"masked": "dim", "TRAIN": "green", "STOP": "bold magenta", "both ways": "cyan"}
 _RUN_CHARACTERS = 1200
 _BAR_WIDTH = 40
 
@@ -27,7 +28,8 @@ def preview(data: Data, tokenizer: PreTrainedTokenizerBase, config: Config) -> I
         indices = corpus.samples_of(record)
         for number, index in enumerate(indices, start=1):
             title = f"sample {number} of {len(indices)}" if len(indices) > 1 else "one sample"
-            figures = f"{corpus.lengths[index]:,} tokens, {corpus.supervised[index]:,} supervised"
+            title = ("chosen", "rejected")[number - 1] if corpus.paired else title
+            figures = f"{corpus.lengths[index]:,} tokens, {corpus.count_supervised([index]):,} supervised"
             yield Rule()
             yield _text(f"{corpus.origin(record)}: {title}, {figures}", "bold")
             yield _sample(corpus.sample(index), tokenizer, data.stop_ids)
@@ -49,7 +51,9 @@ def _sample(sample: Sample, tokenizer: PreTrainedTokenizerBase, stop_ids: Collec
     """A line for each run of tokens. Its label is in a column of its own, which no data can reach."""
     ends_run = ~np.append(sample.supervised[1:], False)
     stops = np.isin(sample.input_ids, list(stop_ids)) & ends_run
-    kinds = np.where(sample.supervised, np.where(stops, "STOP", "TRAIN"), "masked").tolist()
+    kinds = np.where(
+        sample.supervised, np.where(stops, "STOP", "TRAIN"), np.where(sample.span_ends, "both ways", "masked")
+    ).tolist()
     grid = _grid()
     for kind, run in itertools.groupby(zip(kinds, sample.input_ids.tolist(), strict=True), key=lambda pair: pair[0]):
         text = tokenizer.decode([token for _, token in run], clean_up_tokenization_spaces=False)
@@ -62,6 +66,9 @@ def _sample(sample: Sample, tokenizer: PreTrainedTokenizerBase, stop_ids: Collec
 
 def _audit(data: Data, config: Config) -> Iterator[RenderableType]:
     corpus = data.train
+    if data.stream is not None:
+        yield Rule()
+        yield Text(f"The data is streamed. The figures below are those of its first {len(corpus):,} records.", "bold")
     yield Rule("Sample lengths in tokens")
     bins, grid = histogram(corpus), _grid()
     tallest = max(count for *_, count in bins)
@@ -75,6 +82,10 @@ def _audit(data: Data, config: Config) -> Iterator[RenderableType]:
     tokens, supervised = int(corpus.lengths.sum()), int(corpus.supervised.sum())
     grid.add_row("Training", f"{len(corpus):,} records in {len(corpus.lengths):,} samples")
     grid.add_row("Supervised", f"{supervised:,} of {tokens:,} tokens ({supervised / tokens:.1%})")
+    if config.objective.name is Objective.semi_causal:
+        grid.add_row("Spans", f"take up to {config.objective.span_share:.0%} of those away, anew in each epoch")
+    if len(corpus) > COMPARED_RECORDS:
+        grid.add_row("Compared below", f"the first {COMPARED_RECORDS:,} records")
     grid.add_row("Dropped or changed", _notes(corpus))
     grid.add_row("Duplicates", _repeats(repeats(corpus, digests, corpus, digests), "repeat an earlier one"))
     for name, held in data.held_out.items():
@@ -86,7 +97,7 @@ def _audit(data: Data, config: Config) -> Iterator[RenderableType]:
     yield Rule(f"Layouts, over the first {PADDING_STEPS} steps at most")
     grid = _grid()
     for layout in Layout:
-        figure = "a sample is longer than collator.max_tokens"
+        figure = f"a {'pair' if corpus.paired else 'sample'} is longer than collator.max_tokens"
         if use := layout_use(corpus, config, layout):
             figure = f"{use.padding:.1%} padding, {use.shared:.1%} of tokens saved by sharing"
         grid.add_row(layout, figure + " (chosen)" * (layout is config.collator.layout))

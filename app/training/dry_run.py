@@ -23,12 +23,14 @@ def dry_run(job: Job, machines: int) -> None:
     settings = BatchSettings.of(config)
     count = count_steps(corpus, settings, config.train)
 
+    # A stream is not read to its end for this.
+    seen = count if job.data.stream is None else min(count, _STEPS_LAID_OUT)
     tokens = supervised = 0
     chosen: dict[str | int, Step] = {}
     most = {"tokens": 0, "longest": 0}
-    for number, step in enumerate(itertools.islice(all_steps(corpus, settings), count)):
-        lengths = corpus.lengths[list(step.samples)]
-        tokens, supervised = tokens + lengths.sum(), supervised + corpus.supervised[list(step.samples)].sum()
+    for number, step in enumerate(itertools.islice(all_steps(job.data, settings), seen)):
+        lengths = step.corpus.lengths[list(step.samples)]
+        tokens, supervised = tokens + lengths.sum(), supervised + step.corpus.count_supervised(step.samples)
         if number < _STEPS_LAID_OUT:
             chosen[number] = step
         for name, size in (("tokens", lengths.sum()), ("longest", lengths.max())):
@@ -43,9 +45,13 @@ def dry_run(job: Job, machines: int) -> None:
     batcher = Batcher(config.collator, job.data.pad_id, dp, cp, estimate_costs(model.config))
     loads = {}
     for key, step in chosen.items():
-        assignment = batcher.assign(corpus, step)
-        groups = ([*batcher.batches(corpus, assignment, rank)] for rank in range(dp))
-        loads[key] = [Load.of([batcher.shard(b, rank) for b in group]) for group in groups for rank in {0, cp - 1}]
+        assignment = batcher.assign(step)
+        groups = ([*batcher.batches(step, assignment, rank)] for rank in range(dp))
+        loads[key] = [
+            Load.of([[batcher.shard(batch, rank) for batch in batches] for batches in passes])
+            for passes in groups
+            for rank in {0, cp - 1}
+        ]
     every = [load for step in loads.values() for load in step]
     usual = [footprint.traffic(load) for key, step in loads.items() if isinstance(key, int) for load in step]
     fewest, most_batches = (bound(load.micro_batches for load in every) for bound in (min, max))
@@ -55,7 +61,8 @@ def dry_run(job: Job, machines: int) -> None:
         f"machine(s), {'GPU' if on_gpu else 'CPU'}, {config.train.precision}. Nothing is trained.\n"
         f"Parameters: {footprint.total:,}, of which {footprint.trained:,} are trained\n"
         f"Steps: {count:,}\n"
-        f"Tokens: {tokens:,}, of which {supervised:,} are supervised; {tokens // count:,} a step\n"
+        f"Tokens: {'about ' * (seen < count)}{tokens * count // seen:,}, of which {supervised * count // seen:,} are "
+        f"supervised; {tokens // seen:,} a step\n"
         f"Micro-batches: {fewest}{f' to {most_batches}' * (most_batches > fewest)} a step on each rank, of up to "
         f"{max(load.tokens for load in every):,} tokens"
     )

@@ -1,29 +1,49 @@
 """A model on its ranks: the gradient of a step, the loss of a held-out set, a generated answer."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
 from app.batching.batcher import Batcher
-from app.batching.microbatch import MicroBatch
+from app.batching.microbatch import MicroBatch, moved
 from app.batching.steps import BatchSettings, Step, epoch_steps
-from app.config import Config, Precision
+from app.config import Config, Objective, Precision
 from app.data.corpus import Corpus
 from app.messages import warn
 from app.model.building import build_model
 from app.model.check import check_at_start, probe_documents
 from app.model.costs import estimate_costs
 from app.model.scorer import Route, Scorer
-from app.model.tuning import speed_up
+from app.model.tuning import speed_up, without_dropout
 from app.model.vocabulary import NewTokens
 from app.model.weights import Weights
+from app.prefetch import one_ahead
+from app.training import objectives
 from app.training.mesh import Mesh, accumulating, count_shards, distribute, evaluating
 
 # Records that evaluation lays out together. Their number does not change the result.
 _EVAL_RECORDS = 1024
+
+
+@dataclass(frozen=True)
+class Work:
+    """A step as one rank does it. The counts are the whole step's."""
+
+    step: Step
+    passes: Sequence[Sequence[MicroBatch]]
+    """What each backward pass covers: one micro-batch, or the two padded sides of some pairs."""
+    counts: Sequence[int]
+    tokens: int
+    supervised: int
+
+
+def held_out_steps(corpus: Corpus) -> Iterator[Step]:
+    return epoch_steps(corpus, BatchSettings(records=_EVAL_RECORDS, shuffle=False), epoch=1)
 
 
 class Engine:
@@ -34,6 +54,10 @@ class Engine:
         shards = count_shards(config.parallel, mesh.size, mesh.machines)
         self.sharded = shards > 1
         self.batcher = Batcher(config.collator, pad_id, mesh.dp, mesh.cp, estimate_costs(model.config))
+        self.objective: objectives.Objective = objectives.CrossEntropy()
+        if config.objective.name is Objective.dpo:
+            self.objective = objectives.Preference(config.objective, mesh)
+            without_dropout(model)  # or the policy would differ from the reference by chance
         bf16 = config.train.precision is Precision.bf16
         self.scorer = Scorer(model, Route.of(config), bf16, mesh.cp_group).train()
         speed_up(model, mesh.device, bf16, config.train.compile)
@@ -60,49 +84,52 @@ class Engine:
                 self._wrapped(probe).losses.backward()
             self.scorer.zero_grad()
 
-    def prefetched(self, corpus: Corpus, steps: Iterable[Step]) -> Iterator[tuple[Step, list[MicroBatch]]]:
-        """Each step with this rank's micro-batches. The next are laid out while the caller computes these."""
-        remaining = iter(steps)
+    def prefetched(self, steps: Iterable[Step]) -> Iterator[Work]:
+        """The next step is laid out while the caller computes this one."""
 
-        def lay_out() -> tuple[Step, list[MicroBatch]] | None:
-            step = next(remaining, None)
-            if step is None:
-                return None
-            return step, self.batcher.micro_batches(corpus, step, self.mesh.dp_rank, self.mesh.cp_rank)
+        def lay_out(step: Step) -> Work:
+            corpus = step.corpus
+            passes = self.batcher.passes(step, self.mesh.dp_rank, self.mesh.cp_rank)
+            tokens = int(corpus.lengths[list(step.samples)].sum())
+            return Work(step, passes, self.objective.counts(step), tokens, corpus.count_supervised(step.samples))
 
-        with ThreadPoolExecutor(1) as background:
-            coming = background.submit(lay_out)
-            while current := coming.result():
-                coming = background.submit(lay_out)
-                yield current
+        return one_ahead(map(lay_out, steps))
 
-    def backward(self, batches: Sequence[MicroBatch], supervised: int, tokens: int = 1) -> Tensor:
-        """Leave the gradient of a step's mean loss on the parameters. The counts are the whole step's.
+    def backward(self, work: Work) -> Tensor:
+        """Leave the gradient of the step's loss on the parameters.
 
-        Returns that loss, the number of tokens computed and the balancing loss, on the device: the host does
-        not wait for them.
+        Returns what `figures` reads, on the device: the host does not wait for it.
         """
-        totals = torch.zeros(3, dtype=torch.float64, device=self.mesh.device)
-        for batch in batches:
-            with accumulating(self._wrapped, last=batch is batches[-1]):
-                loss, balance = self._wrapped(batch.to(self.mesh.device))
-                # The wrapper takes the mean over ranks, where the step needs their sum.
-                size = self.mesh.size
-                (loss * (size / supervised) + balance * (size * self._balance_weight / tokens)).backward()
-            totals[0] += loss.detach().double() / supervised
-            totals[1] += batch.input_ids.numel()
-            totals[2] += balance.detach().double() / tokens
-        return self.mesh.total(totals)
+        mesh = self.mesh
+        divisors = np.array([*work.counts, work.tokens], dtype=np.float64)
+        # The wrapper takes the mean over ranks, where the step needs their sum.
+        factors = mesh.size * np.array([*self.objective.weights, self._balance_weight]) / divisors
+        scale, divisor = (moved(torch.from_numpy(values), mesh.device) for values in (factors, divisors))
+        totals = scale.new_zeros(len(scale) + 1)
+        for batches in work.passes:
+            with accumulating(self._wrapped, last=batches is work.passes[-1]):
+                terms, balance = self.objective.sums(self._wrapped, work.step, [b.to(mesh.device) for b in batches])
+                sums = torch.cat([terms.double(), balance.double()[None]])
+                (sums @ scale).backward()
+            totals[:-1] += sums.detach() / divisor
+            totals[-1] += sum(batch.input_ids.numel() for batch in batches)
+        return mesh.total(totals)
 
-    def summed_loss(self, corpus: Corpus) -> float:
-        """The loss summed over the supervised tokens of every record, each counted once."""
-        total = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
-        steps = epoch_steps(corpus, BatchSettings(records=_EVAL_RECORDS, shuffle=False), epoch=1)
-        with evaluating(self.scorer):
-            for _, batches in self.prefetched(corpus, steps):
-                for batch in batches:
-                    total += self.scorer(batch.to(self.mesh.device), each=True).losses.sum()
-        return self.mesh.total(total).item()
+    def figures(self, totals: Tensor) -> dict[str, float]:
+        *means, balance, computed = totals.tolist()
+        balancing = {"balance_loss": balance} if self._balance_weight else {}
+        return self._named(means) | balancing | {"computed_tokens": int(computed)}
+
+    def evaluate(self, held_out: dict[str, Corpus]) -> dict[str, float]:
+        """The figures of all held-out records, each counted once, and those of each set that has a name."""
+        found = {name: self._sums_and_counts(corpus) for name, corpus in held_out.items()}
+        sets = {"": np.sum(list(found.values()), axis=0)} if found else {}
+        sets |= {f"/{name}": both for name, both in found.items() if name}
+        return {
+            f"eval_{figure}{suffix}": value
+            for suffix, (sums, counts) in sets.items()
+            for figure, value in self._named((sums / counts).tolist()).items()
+        }
 
     def generate(self, prompt: Sequence[int], limit: int, stop_ids: Sequence[int]) -> list[int]:
         """Greedy continuation. Only the main rank is sure to get it."""
@@ -118,3 +145,17 @@ class Engine:
         with evaluating(self.scorer):
             ids = torch.tensor(prompt, device=self.mesh.device)
             return self.scorer.generate(ids, settings, in_step=self.sharded).tolist()
+
+    def _sums_and_counts(self, corpus: Corpus) -> NDArray[np.float64]:
+        device, counts = self.mesh.device, np.zeros(len(self.objective.weights))
+        sums = torch.zeros(len(counts), dtype=torch.float64, device=device)
+        with evaluating(self.scorer):
+            for work in self.prefetched(held_out_steps(corpus)):
+                counts += work.counts
+                for batches in work.passes:
+                    sums += self.objective.sums(self.scorer, work.step, [batch.to(device) for batch in batches])[0]
+        return np.stack([self.mesh.total(sums).cpu().numpy(), counts])
+
+    def _named(self, means: Sequence[float]) -> dict[str, float]:
+        loss = sum(weight * mean for weight, mean in zip(self.objective.weights, means, strict=True) if weight)
+        return {"loss": loss, **self.objective.figures(means)}

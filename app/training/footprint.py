@@ -30,12 +30,12 @@ class Load:
     """Tokens whose keys and values it sends, in all of its micro-batches."""
 
     @classmethod
-    def of(cls, batches: Sequence[MicroBatch]) -> "Load":
-        plans = [batch.plan for batch in batches]
+    def of(cls, passes: Sequence[Sequence[MicroBatch]]) -> "Load":
+        plans = [batch.plan for batches in passes for batch in batches]
         return cls(
-            micro_batches=len(batches),
-            tokens=max(batch.input_ids.numel() for batch in batches),
-            targets=max(len(batch.targets.tokens) for batch in batches),
+            micro_batches=len(plans),
+            tokens=max(sum(batch.input_ids.numel() for batch in batches) for batches in passes),
+            targets=max(sum(len(batch.targets.tokens) for batch in batches) for batches in passes),
             keys=max(0 if plan.key_index is None else len(plan.key_index) for plan in plans),
             sent=sum(sum(plan.exchange.send_counts) for plan in plans if plan.exchange),
         )

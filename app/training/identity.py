@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,14 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from app.config import Config
-from app.data.corpus import Corpus, Data
+from app.data.dataset import Data
 from app.data.prepare import NOT_IN_KEY, software
 from app.digests import file_digests
 from app.model.loading import saved_config
 
 Facts = dict[str, Any]
 
+WEIGHTS = "the model's weights"
 _INCIDENTAL = {"transformers_version", "_name_or_path", "_commit_hash"}
 
 
@@ -35,6 +37,8 @@ class Identity:
     held_out: str
     tuning: Facts
     """What may change in the middle of a run."""
+    shards: Sequence[str] = ()
+    """The files of a stream."""
 
     @classmethod
     def of(
@@ -43,7 +47,7 @@ class Identity:
         """`rows` are the tokens whose embeddings train beside an adapter."""
         lora, architecture = config.lora, saved_config(config.model) | config.model.config
         model = {
-            "the model's weights": _digest(file_digests(weights)),
+            WEIGHTS: _digest(file_digests(weights)),
             "the tokenizer's vocabulary": _digest(sorted(tokenizer.get_vocab().items())),
             "the tokens that lora.train_tokens trains": _digest(rows),
             "model.random_init": config.model.random_init,
@@ -52,22 +56,32 @@ class Identity:
             "lora.alpha": lora.rank and (lora.alpha or 2 * lora.rank),
             "lora.targets": lora.targets and sorted(lora.targets),
         }
-        sources = {
+        sources: Facts = {
             "the contents of the data set's files": _digest([part.fingerprint for part in data.train.parts]),
             "the chat template": _digest(tokenizer.chat_template),
             "the tokenizer's rules": _digest([tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map]),
         }
         sources |= _flat("dataset", {k: v for k, v in asdict(config.dataset).items() if k not in NOT_IN_KEY})
+        tokens, shards = data.train.digest, []
+        if data.stream is not None:  # whose tokens are not known, and which may need to skip what it meets
+            del sources["dataset.skip_bad_records"], sources["the contents of the data set's files"]
+            sources["dataset.blend"] = {
+                name: {key: value for key, value in entry.items() if key not in (*NOT_IN_KEY, "skip_bad_records")}
+                for name, entry in config.dataset.blend.items()
+            }
+            tokens = _digest({name: value for name, value in sources.items() if name != "dataset.eval_sets"})
+            shards = [f"{lane.name} {shard.id}".strip() for lane in data.stream.lanes for shard in lane.shards]
         tuning = _flat("optimizer", asdict(config.optimizer)) | _flat("objective", asdict(config.objective))
         tuning |= {"train.precision": config.train.precision, "lora.dropout": lora.dropout}
         return cls(
             model=_plain(model),
             architecture=_plain({key: value for key, value in architecture.items() if key not in _INCIDENTAL}),
-            tokens=_tokens(data.train),
+            tokens=tokens,
             sources=_plain(sources),
             software=software(),
-            held_out=_digest([_tokens(corpus) for corpus in data.held_out.values()]),
+            held_out=_digest([corpus.digest for corpus in data.held_out.values()]),
             tuning=_plain(tuning),
+            shards=shards,
         )
 
     def model_changes(self, old: "Identity") -> list[str]:
@@ -82,10 +96,6 @@ def changes(old: Facts, new: Facts) -> list[str]:
         for name, value in old.items()
         if new.get(name) != value
     ]
-
-
-def _tokens(corpus: Corpus) -> str:
-    return _digest([(part.store.digest, part.weight) for part in corpus.parts])
 
 
 def _flat(prefix: str, value: Any) -> Facts:

@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from app.batching.prefixes import shared_lengths
 from app.batching.steps import BatchSettings
 from app.cluster import Place
-from app.config import Config, Layout, Precision
-from app.data.corpus import Data
+from app.config import Config, DatasetKind, Layout, Objective, Precision
+from app.data.dataset import Data
+from app.data.selection import wanted_splits
 from app.messages import UserError, say, warn
 from app.model.building import adapt, trained_tokens, why_whole
 from app.model.loading import empty_model, generation_stop_ids, load_config, load_data, load_tokenizer
@@ -29,6 +32,7 @@ class Job:
 
 
 def prepare_job(config: Config) -> Job:
+    _check_objective(config)
     model_config = load_config(config.model)
     tokenizer, data = load_data(config)
     changed = config.dataset.chat_template is not None or config.model.add_tokens
@@ -36,6 +40,7 @@ def prepare_job(config: Config) -> Job:
     tokens = NewTokens.find(original, tokenizer, data.stop_ids, generation_stop_ids(config.model))
     check_support(model_config, config, data.longest, 0 if tokens.added else data.largest_id)
     _check_step_size(config, int(data.train.record_lengths.max()))
+    _check_pairs(config, data)
     if config.lora.rank is not None:
         _check_adapter(config, model_config, tokenizer, tokens)
     return Job(config, data, tokenizer, tokens)
@@ -98,6 +103,32 @@ def _launchers_dp(config: Config, place: Place) -> int:
     if config.parallel.dp not in (None, ranks // cp):
         raise UserError(f"The launcher started {ranks} ranks. Add parallel.dp={ranks // cp}.")
     return ranks // cp
+
+
+def _check_objective(config: Config) -> None:
+    """Not in `validate`, since a preview needs neither the objective nor an end."""
+    name, paired = config.objective.name, wanted_splits(config.dataset)[0][0].config.kind is DatasetKind.preference
+    if paired != (name is Objective.dpo):
+        fix = "objective=dpo" if paired else "dataset=preference"
+        raise UserError(f"Preference pairs and DPO go only with each other. Add {fix}.")
+    if config.dataset.streaming and config.train.max_steps is None:
+        raise UserError("A stream has no end. Set train.max_steps.")
+
+
+def _check_pairs(config: Config, data: Data) -> None:
+    collator = config.collator
+    if not data.train.paired or collator.layout is not Layout.packed:
+        return
+    longest = 0
+    for corpus in (data.train, *data.held_out.values()):
+        for record in np.flatnonzero(corpus.record_lengths > collator.max_tokens).tolist():
+            shared = shared_lengths([*map(corpus.sample, corpus.samples_of(record))])[1] * collator.share_prefixes
+            longest = max(longest, corpus.record_lengths[record] - shared)
+    if longest > collator.max_tokens:
+        raise UserError(
+            f"Both sides of a pair go in one row, and the longest pair takes {longest} tokens. "
+            f"Add collator.max_tokens={longest}, or collator=thd."
+        )
 
 
 def _check_adapter(

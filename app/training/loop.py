@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -11,34 +11,37 @@ from pathlib import Path
 import torch
 
 from app.batching.steps import Step, all_steps
-from app.data.corpus import Corpus, Data
 from app.messages import UserError, say
 from app.training.answers import Answers
 from app.training.checkpoints import Progress
 from app.training.durable import published
-from app.training.engine import Engine
+from app.training.engine import Engine, Work
 from app.training.export import Exporter
 from app.training.job import Job
 from app.training.mesh import Mesh
 from app.training.metrics import Metrics
 from app.training.optimizer import build_optimizer, clip, learning_rate, update
+from app.training.reference import take_references
 from app.training.resume import Plan
 from app.training.state import Saver, State
 
 _RECORDS_NAMED = 32
+_UNREADABLE = 255  # above any signal's number
 
 
 def train(job: Job, plan: Plan, mesh: Mesh, stop_signal: Callable[[], int]) -> int:
     """Returns 0 once the model is exported, or the number of the signal that stopped the run after a save."""
-    config, data, corpus = job.config, job.data, job.data.train
+    config, data = job.config, job.data
     last, progress = plan.run.steps, plan.progress
 
     engine = Engine.load(config, mesh, data.pad_id, job.tokens)
     model = engine.scorer.model
     optimizer = build_optimizer(model, config.optimizer)
-    engine.check(corpus, data.longest)
-    answers = Answers(engine, data, job.tokenizer, config.train.show_answers)
+    engine.check(data.train, data.longest)
+    answers = Answers(engine, data, job.tokenizer, config)
     answers.ask("before")
+    if signal := take_references(engine, job, plan, stop_signal):
+        return signal
 
     state = State(model, optimizer, mesh)
     dropout_seed = config.train.seed + 1 + mesh.rank + (progress.step << 24)
@@ -49,42 +52,46 @@ def train(job: Job, plan: Plan, mesh: Mesh, stop_signal: Callable[[], int]) -> i
     metrics = Metrics(plan.outputs.metrics, progress.step, last, active=mesh.is_main)
     with metrics, Saver(state, plan, config.checkpoint, mesh, engine.sharded) as saver:
         if progress.step == 0:
-            metrics.evaluation(0, evaluate(engine, data))
-        steps = itertools.islice(all_steps(corpus, plan.run.batches, progress.position), last - progress.step)
+            metrics.evaluation(0, engine.evaluate(data.held_out))
+        coming = engine.prefetched(
+            itertools.islice(all_steps(data, plan.run.batches, progress.position), last - progress.step)
+        )
         started = time.perf_counter()
-        for number, (step, batches) in enumerate(engine.prefetched(corpus, steps), start=progress.step + 1):
-            if signal := mesh.largest(stop_signal()):
+        for number in range(progress.step + 1, last + 1):
+            work, unreadable = _fetch(coming)
+            if signal := mesh.largest(stop_signal() if work else _UNREADABLE):
                 saver.save(progress)
                 metrics.stopped(progress.step)
+                if signal == _UNREADABLE:
+                    raise UserError(max(mesh.collect(unreadable)))
                 return signal
             saver.raise_any_failure()
+            assert work is not None
 
-            tokens = int(corpus.lengths[list(step.samples)].sum())
-            supervised = int(corpus.supervised[list(step.samples)].sum())
-            totals = engine.backward(batches, supervised, tokens)
+            totals = engine.backward(work)
             norm = clip(model, config.optimizer.max_grad_norm)
-            (loss, computed, balance), grad_norm = totals.tolist(), norm.item()  # only here does the host wait
-            if not math.isfinite(loss + balance + grad_norm):
-                raise UserError(_diverged(number, loss, grad_norm, corpus, step, plan, mesh))
+            figures = engine.figures(totals) | {"grad_norm": norm.item()}  # only here does the host wait
+            if not math.isfinite(sum(figures.values())):
+                raise UserError(_diverged(number, figures, work.step, plan, mesh))
             lr = learning_rate(number, last, config.optimizer)
             update(optimizer, lr)
 
+            step = work.step
+            if data.stream is not None and step.after.steps == 1 and mesh.is_main:
+                metrics.left_out(step.corpus)
             metrics.step(
                 step=number,
-                epoch=step.epoch,
-                loss=loss,
-                **{"balance_loss": balance} if config.objective.balance_weight else {},
-                grad_norm=grad_norm,
+                epoch=step.after.epoch,
+                **figures,
                 lr=lr,
                 records=len(step.records),
-                tokens=tokens,
-                supervised_tokens=supervised,
-                computed_tokens=int(computed),
+                tokens=work.tokens,
+                supervised_tokens=work.supervised,
                 seconds=time.perf_counter() - started,
             )
             progress = replace(progress, step=number, position=step.after)
             if number == last or _due(number, config.train.eval_every):
-                metrics.evaluation(number, losses := evaluate(engine, data))
+                metrics.evaluation(number, losses := engine.evaluate(data.held_out))
                 if config.checkpoint.keep_best:
                     progress = progress.evaluated(losses["eval_loss"])
             final = number == last and config.checkpoint.every is not None
@@ -101,14 +108,12 @@ def train(job: Job, plan: Plan, mesh: Mesh, stop_signal: Callable[[], int]) -> i
     return 0
 
 
-def evaluate(engine: Engine, data: Data) -> dict[str, float]:
-    """The mean loss of all held-out tokens and, where the sets have names, of each set's."""
-    if not data.held_out:
-        return {}
-    sums = {name: engine.summed_loss(corpus) for name, corpus in data.held_out.items()}
-    counts = {name: int(corpus.supervised.sum()) for name, corpus in data.held_out.items()}
-    named = {f"eval_loss/{name}": sums[name] / counts[name] for name in sums if name}
-    return {"eval_loss": sum(sums.values()) / sum(counts.values()), **named}
+def _fetch(coming: Iterator[Work]) -> tuple[Work | None, str]:
+    """A stream may meet a bad record or a lost shard at any step. The steps before it are then saved."""
+    try:
+        return next(coming), ""
+    except UserError as error:
+        return None, str(error)
 
 
 def _due(step: int, every: int | None) -> bool:
@@ -138,8 +143,8 @@ def _export(job: Job, plan: Plan, engine: Engine, state: State, progress: Progre
                 say(f"The model of step {progress.best_step}, with the best held-out loss, is in {outputs.best_model}")
 
 
-def _diverged(number: int, loss: float, grad_norm: float, corpus: Corpus, step: Step, plan: Plan, mesh: Mesh) -> str:
-    origins = [corpus.origin(record) for record in step.records]
+def _diverged(number: int, figures: dict[str, float], step: Step, plan: Plan, mesh: Mesh) -> str:
+    origins = [step.corpus.origin(record) for record in step.records]
     records = "; ".join(origins[:_RECORDS_NAMED])
     if len(origins) > _RECORDS_NAMED:
         listing = plan.outputs.folder / f"step-{number}-records.txt"
@@ -148,6 +153,7 @@ def _diverged(number: int, loss: float, grad_norm: float, corpus: Corpus, step: 
             listing.write_text("\n".join(origins) + "\n", encoding="utf-8", errors="backslashreplace")
         mesh.largest(0)  # the first rank to fail ends the others
     return (
-        f"Step {number} has loss {loss} and gradient norm {grad_norm}, so the run stops with no export, and with "
-        f"its checkpoints as they were. Lower optimizer.lr, or look at the step's {len(origins)} records: {records}."
+        f"Step {number} has loss {figures['loss']} and gradient norm {figures['grad_norm']}, so the run stops with no "
+        f"export, and with its checkpoints as they were. Lower optimizer.lr, or look at the step's {len(origins)} "
+        f"records: {records}."
     )

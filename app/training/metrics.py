@@ -10,6 +10,7 @@ from typing import Self
 import torch
 from tqdm import tqdm
 
+from app.data.corpus import Corpus
 from app.messages import printable
 
 _BAR = "step {n}/{total} |{bar}| {remaining} left{postfix}"
@@ -45,6 +46,10 @@ class Metrics:
             self._write({"step": step, **losses})
             figures = ", ".join(f"{name} {loss:.4f}" for name, loss in losses.items())
             self._bar.write(f"Held-out loss at step {step}: {figures}")
+
+    def left_out(self, buffer: Corpus) -> None:
+        for line in (line for part in buffer.parts for line in part.store.tally.lines()):
+            self._bar.write(f"Warning: in the stream's next {len(buffer):,} records, {printable(line)}", sys.stderr)
 
     def stopped(self, step: int) -> None:
         if self._active:

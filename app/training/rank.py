@@ -93,7 +93,7 @@ def _agree(orders: Orders, mesh: Mesh) -> Plan:
     config, own = orders.job.config, orders.identity
     facts = {f"{group}.{key}": v for group in _SHARED_GROUPS for key, v in asdict(getattr(config, group)).items()}
     facts = {key: value for key, value in facts.items() if key not in _OWN_KEYS} | own.model
-    facts |= {"the model's config": own.architecture, "the data's tokens": [own.tokens, own.held_out]}
+    facts |= {"the model's config": own.architecture, "the data's tokens": [own.tokens, own.held_out, own.shards]}
     plan, first = mesh.from_main((orders.plan, facts))
     assert plan is not None
     problem = None

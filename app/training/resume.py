@@ -8,6 +8,7 @@ from pathlib import Path
 from app.batching.steps import BatchSettings, count_steps
 from app.config import Config
 from app.data.corpus import Corpus
+from app.data.shards import SKIP_FIX
 from app.messages import UserError, say, warn
 from app.training.checkpoints import Checkpoint, Damaged, Progress, Run, folder_of, newest_first
 from app.training.durable import set_aside
@@ -20,6 +21,8 @@ _BATCH_KEYS = {
     "row_tokens": "train.row_tokens",
     "shuffle": "train.shuffle",
     "seed": "train.seed",
+    "bucket_records": "train.bucket_records",
+    "multiple": "train.batch_multiple",
 }
 
 
@@ -47,10 +50,11 @@ def plan_run(config: Config, corpus: Corpus, identity: Identity, outputs: Output
         run_id = os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4)
         return Plan(outputs, Run(run_id, count_steps(corpus, batches, config.train), batches, identity), Progress())
 
-    if config.train.row_tokens is None and batches.tokens is not None:
+    if config.train.row_tokens is None and batches.tokens is not None and batches.bucket_records is None:
         # The collator chose the rows for which the epochs are packed. They outlast a change of collator.
         batches = replace(batches, row_tokens=start.run.batches.row_tokens)
     _require_same_run(start, identity, batches, config.checkpoint.keep_best)
+    _require_shards(start.run.identity, identity, config.dataset.skip_missing_shards)
     run = Run(start.run.id, count_steps(corpus, batches, config.train), batches, identity)
     _require_steps_left(start, run.steps, outputs)
 
@@ -97,6 +101,7 @@ def _require_same_run(start: Checkpoint, new: Identity, batches: BatchSettings, 
         else:
             # Another version of tokenizers may write the same rules otherwise.
             different += [cause for cause in causes if cause != "the tokenizer's rules"]
+    different += [f"the new or changed shard {shard}" for shard in sorted({*new.shards} - {*old.shards})[:3]]
     if new.held_out != old.held_out and keep_best and start.progress.best_step is not None:
         different.append("the held-out data, by which checkpoint.keep_best compares")
     if different:
@@ -109,6 +114,14 @@ def _require_same_run(start: Checkpoint, new: Identity, batches: BatchSettings, 
         warn("Since the checkpoint, an upgrade has changed how the same data is tokenized. The run goes on with that.")
     if new.held_out != old.held_out:
         warn("The held-out data has changed since the checkpoint, so earlier evaluations are not comparable.")
+
+
+def _require_shards(old: Identity, new: Identity, skip: bool) -> None:
+    if missing := sorted({*old.shards} - {*new.shards}):
+        problem = f"{len(missing)} of the checkpoint's shards are missing, such as {missing[0]}."
+        if not skip:
+            raise UserError(f"{problem} {SKIP_FIX}")
+        warn(problem)
 
 
 def _require_steps_left(start: Checkpoint, steps: int, outputs: Outputs) -> None:

@@ -21,6 +21,8 @@ def families(draw, least=0, most=8):
 class ListCorpus:
     """What the batcher reads of a corpus."""
 
+    paired = False
+
     def __init__(self, samples):
         self.sample = samples.__getitem__
         self.lengths = np.array([len(sample) for sample in samples])

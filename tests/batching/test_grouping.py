@@ -15,8 +15,8 @@ from tests.batching.strategies import ListCorpus, families
 def lay_out(documents, collator, dp=1, costs=None):
     """Each rank's batches, for one step of all the documents."""
     corpus, batcher = ListCorpus(documents), Batcher(collator, 0, dp, costs=costs or Costs())
-    assignment = batcher.assign(corpus, Step(1, (), tuple(range(len(documents)))))
-    return [list(batcher.batches(corpus, assignment, rank)) for rank in range(dp)]
+    assignment = batcher.assign(step := Step(corpus, (), tuple(range(len(documents)))))
+    return [[batch for [batch] in batcher.batches(step, assignment, rank)] for rank in range(dp)]
 
 
 def document(*runs):

@@ -1,6 +1,9 @@
 import shutil
 
-from tests.helpers import chat, marked, read_lines, run, tiny_tokenizer, write_lines
+import pytest
+
+from app import preview
+from tests.helpers import chat, configure, marked, read_lines, run, tiny_tokenizer, write_lines
 
 HOSTILE = "\x1b[2J[bold]<script>alert(1)</script>"
 
@@ -19,7 +22,8 @@ def test_preview_and_prepare_need_no_weights(tmp_path, qwen):
     settings = ["model.name_or_path=model", "dataset=chat", "dataset.path=d.jsonl", "dataset.cache_dir=cache"]
     settings += ["dataset.split='train[1:]'", "dataset.eval_split='train[:1]'"]
 
-    run("prepare", *settings, cwd=tmp_path)
+    run("prepare", *settings, "prepare.indexed=tokens", cwd=tmp_path)
+    assert {path.name for path in tmp_path.glob("*.idx")} == {"tokens.idx", "tokens-eval.idx"}
     stores = {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/*/tokens")}
     shown = run("preview", *settings, "preview.dump=dump.jsonl", "preview.html=page.html", cwd=tmp_path).stdout
     assert len(stores) == 2 and stores == {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/*/tokens")}
@@ -46,3 +50,21 @@ def test_preview_and_prepare_need_no_weights(tmp_path, qwen):
 
     assert "would overwrite" in run("preview", *settings, "preview.dump=d.jsonl", cwd=tmp_path, fails=True).stderr
     assert read_lines(tmp_path / "d.jsonl") == rows
+
+
+@pytest.mark.parametrize(
+    ("settings", "row", "shown", "dumped"),
+    [
+        ("dataset=preference", {"prompt": "Q", "chosen": "a", "rejected": "b"}, "d.jsonl:1: rejected", 2),
+        ("dataset=chat objective=prefix_lm", chat("Q", "a"), "both ways", 1),
+        ("+recipe=qwen_semi_causal", {"text": "z" * 50}, "both ways", 1),
+        ("+recipe=qwen_stream", {"text": "z" * 3000}, "The data is streamed", 2),
+        ("+recipe=qwen_indexed", {"input_ids": [40, 41], "labels": [-100, 41]}, "TRAIN", 1),
+    ],
+)
+def test_each_source_and_objective_has_a_preview(tmp_path, monkeypatch, capsys, qwen, settings, row, shown, dumped):
+    monkeypatch.chdir(tmp_path)
+    write_lines(tmp_path / "d.jsonl", [row])
+    preview.main(configure(*settings.split(), f"model.name_or_path={qwen}", "dataset.path=d.jsonl", "preview.dump=out"))
+    lines = read_lines(tmp_path / "out")
+    assert shown in capsys.readouterr().out and len(lines) == dumped and ("spans" in lines[0]) == (shown == "both ways")

@@ -16,10 +16,11 @@ from app.model import attention, kernels
 from app.model.kernels import Scoring, attend_segments, attend_varlen
 
 LENGTHS = [600, 7, 30]
+SPANS = [((0, 280), (280, 283), (440, 470)), ((0, 6),), ()]
 
 
-def batch(cp):
-    documents = [Sample(np.zeros(length, np.int32), np.zeros(length, bool)) for length in LENGTHS]
+def batch(cp, spans=((), (), ())):
+    documents = [Sample(np.zeros(n, np.int32), np.zeros(n, bool), own) for n, own in zip(LENGTHS, spans, strict=True)]
     whole = collate(documents, CollatorConfig(), cp, 0)
     whole.input_ids[0] = np.arange(whole.input_ids.size)  # so that a shard tells where its tokens came from
     return whole
@@ -42,10 +43,13 @@ def documented_varlen(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size, 
     visible = torch.zeros(len(q), len(k), dtype=torch.bool)
     for (q0, q1), (k0, k1) in zip(itertools.pairwise(cu_q), itertools.pairwise(cu_k), strict=True):
         age = (torch.arange(q0, q1) - q1)[:, None] - (torch.arange(k0, k1) - k1)
-        visible[q0:q1, k0:k1] = (age >= -window_size[1]) & ((age <= window_size[0]) | (window_size[0] < 0))
+        visible[q0:q1, k0:k1] = ((age >= -window_size[1]) | (window_size[1] < 0)) & (
+            (age <= window_size[0]) | (window_size[0] < 0)
+        )
     return dense(q, k, v, visible, Scoring(scale))
 
 
+@pytest.mark.parametrize("spans", [((), (), ()), SPANS])
 @pytest.mark.parametrize("cp", [1, 2])
 @pytest.mark.parametrize(
     ("attend", "options"),
@@ -55,14 +59,18 @@ def documented_varlen(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size, 
         (attend_segments, {"sinks": torch.arange(4.0)}),
     ],
 )
-def test_both_back_ends_match_a_dense_mask(monkeypatch, attend, options, cp):
+def test_both_back_ends_match_a_dense_mask(monkeypatch, attend, options, cp, spans):
     monkeypatch.setattr(kernels, "varlen_attn", documented_varlen)
     torch.manual_seed(0)
-    whole, scoring = batch(cp), Scoring(0.3, **options)
+    whole, scoring = batch(cp, spans), Scoring(0.3, **options)
     inputs = [torch.randn(whole.input_ids.size, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
     place, real = torch.arange(whole.input_ids.size), torch.from_numpy(~whole.padding_mask[0])
     slot, age = torch.bucketize(place, torch.from_numpy(whole.cu_seqlens_padded), right=True), place[:, None] - place
-    visible = (slot[:, None] == slot) & (age >= 0) & (age < options.get("window", 10**6))
+    visible = age >= 0
+    for first, own in zip(whole.cu_seqlens_padded, spans, strict=False):
+        for start, end in own:
+            visible[first + start : first + end, first + start : first + end] = True
+    visible &= (slot[:, None] == slot) & (age < options.get("window", 10**6))
     expected = dense(*inputs, visible, scoring)[real]
 
     shards = [shard(whole, rank, cp, Costs()) for rank in range(cp)]
@@ -73,6 +81,11 @@ def test_both_back_ends_match_a_dense_mask(monkeypatch, attend, options, cp):
         if part.plan.exchange is not None:
             other = shards[1 - rank]
             keys = torch.cat([keys, other.input_ids[0, other.plan.exchange.send_index]])[part.plan.key_index]
+        elif part.plan.key_index is not None:
+            keys = keys[part.plan.key_index]
+        if attend is attend_varlen and kernels.varlen_obstacle(inputs[0].half(), inputs[2], part.plan, scoring):
+            assert spans is SPANS and "window" in options
+            return
         outputs.append(attend(inputs[0][part.input_ids[0]], inputs[1][keys], inputs[2][keys], part.plan, scoring))
     found = torch.cat(outputs)[order.argsort()][real]
 
@@ -83,13 +96,14 @@ def test_both_back_ends_match_a_dense_mask(monkeypatch, attend, options, cp):
     )
 
 
-def test_torchs_own_varlen_operator_takes_our_arguments():
+@pytest.mark.parametrize(("spans", "window"), [(((), (), ()), 9), (SPANS, None)])
+def test_torchs_own_varlen_operator_takes_our_arguments(spans, window):
     """On meta tensors: shapes, types and the signature, forwards and backwards."""
-    plan = shard(batch(2), 0, 2, Costs()).to(torch.device("meta")).plan
+    plan = shard(batch(2, spans), 0, 2, Costs()).to(torch.device("meta")).plan
     sizes = [(sum(plan.query_lengths), 4), (sum(plan.key_lengths), 2), (sum(plan.key_lengths), 2)]
     inputs = [torch.empty(*size, 8, device="meta", dtype=torch.bfloat16, requires_grad=True) for size in sizes]
-    assert kernels.varlen_obstacle(inputs[0], inputs[2], Scoring(1.0, window=9)) is None
-    output = attend_varlen(*inputs, plan, Scoring(1.0, window=9))
+    assert kernels.varlen_obstacle(inputs[0], inputs[2], plan, Scoring(1.0, window=window)) is None
+    output = attend_varlen(*inputs, plan, Scoring(1.0, window=window))
     assert [grad.shape for grad in torch.autograd.grad(output.sum(), inputs)] == [tensor.shape for tensor in inputs]
 
 

@@ -40,7 +40,7 @@ def assert_trains_as_stock(build, *overrides, tolerance=1e-5):
     engine = Engine(model, config, Mesh(torch.device("cpu")), data.pad_id)
     engine.check(data.train, data.longest)
     model.eval()
-    loss, _ = whole_step(engine, data.train, BatchSettings())
+    loss = whole_step(engine, data.train, BatchSettings())["loss"]
     expected = reference_loss(stock, pairs(data.train))
     expected.backward()
     assert loss == pytest.approx(expected.item(), rel=tolerance)

@@ -18,5 +18,8 @@ def test_chunks_match_plain_cross_entropy(monkeypatch, count, scale, softcap):
 
     total = summed_loss(*inputs, tokens, LogitTransform(scale, softcap))
     torch.testing.assert_close(token_losses(*inputs, tokens, LogitTransform(scale, softcap)), expected)
+    shares, each = torch.randn(count), token_losses(*inputs, tokens, LogitTransform(scale, softcap))
+    wanted = torch.autograd.grad(expected, inputs, shares, retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(each, inputs, shares), wanted)
     torch.testing.assert_close(total, expected.sum())
     torch.testing.assert_close(torch.autograd.grad(total / 7, inputs), torch.autograd.grad(expected.sum() / 7, inputs))

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -32,7 +34,7 @@ def test_a_step_never_reads_a_value_from_the_device():
     config = configure()
     engine = Engine(model, config, Mesh(torch.device("cpu")), data.pad_id)
     optimizer = build_optimizer(model, config.optimizer)
-    [(_, batches)] = engine.prefetched(data.train, epoch_steps(data.train, BatchSettings(), 1))
+    [work] = engine.prefetched(epoch_steps(data.train, BatchSettings(), 1))
     reads = []
 
     class Watch(TorchDispatchMode):
@@ -42,7 +44,7 @@ def test_a_step_never_reads_a_value_from_the_device():
             return func(*args, **kwargs or {})
 
     with Watch():
-        engine.backward(batches, 1)
+        engine.backward(work)
         norm = clip(model, 1.0)
         update(optimizer, 1e-3)
         assert reads == []
@@ -54,9 +56,9 @@ def test_compiled_layers_match_the_stock_model_and_are_not_compiled_for_each_bat
     data, model, stock = load(ORDERS, max_records=12), tiny_model("qwen3"), tiny_model("qwen3")
     engine = Engine(model, configure("train.compile=true"), Mesh(torch.device("cpu")), data.pad_id)
     steps = epoch_steps(data.train, BatchSettings(records=3), 1)
-    for number, (_, batches) in enumerate(engine.prefetched(data.train, steps)):
+    for number, work in enumerate(engine.prefetched(steps)):
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
-            engine.backward(batches, int(data.train.supervised.sum()))
+            engine.backward(replace(work, counts=[data.train.supervised.sum()]))
     reference_loss(stock, pairs(data.train)).backward()
     for found, expected in zip(model.parameters(), stock.parameters(), strict=True):
         assert (found.grad - expected.grad).norm() / expected.grad.norm() < 1e-5

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from app.config import ParallelConfig
+from app.data.bidirectional import SpanRule
 from app.data.prepare import prepare_data
 from app.training.launch import launch
 from tests.helpers import (
@@ -16,7 +17,9 @@ from tests.helpers import (
     chat,
     configure,
     pairs,
+    reference_dpo,
     reference_loss,
+    reference_spans,
     save_tiny,
     tiny_tokenizer,
     write_lines,
@@ -51,6 +54,17 @@ RECORDS = {
     + [chat("a", "1x soup", "More", "No", system="Zq" * 40), chat("Hi", "Yes")],
     # Leaves a DP rank without a sample, and all but one CP rank without a supervised token.
     "lonely": [chat("Q" * 90, "k")],
+    # Sides of unlike lengths, pairs with a common opening, and a prompt too short to share.
+    "pairs": [
+        {"prompt": chat(question, system="Zq" * 20)["messages"], "chosen": good, "rejected": bad}
+        for question, good, bad in [("a", "1x soup", "Zw" * 60), ("b", "Qj" * 50, "No"), ("J" * 90, "2x tea", "2x te")]
+    ]
+    + [{"prompt": "Hi", "chosen": " there", "rejected": " you"}],
+    "pair": [{"prompt": "Q" * 90, "chosen": "k", "rejected": "j"}],
+    # The first is split, and two begin alike.
+    "texts": [
+        {"text": text} for text in ("Zw" * 70 + "\n" + "Qj" * 130, "1x soup, " * 9, "1x soup, " * 9 + "no", "Hi")
+    ],
 }
 CASES = {
     f"{family}-{collator}": (family, "mixed", [f"collator={collator}"]) for family in FAMILIES for collator in COLLATORS
@@ -84,7 +98,25 @@ CASES |= {
         ["lora.rank=4", "lora.train_tokens=true", "train.activation_checkpointing=true"],
     ),
 }
+DPO = ["dataset=preference", "objective=dpo"]
+for collator in COLLATORS:
+    layout = f"collator={collator}"
+    CASES[f"dpo-{collator}"] = ("qwen3", "pairs", [*DPO, layout])
+    CASES[f"prefix-{collator}"] = ("qwen3", "related", ["objective=prefix_lm", layout])
+    CASES[f"semi-{collator}"] = ("llama", "texts", ["dataset=text", "objective=semi_causal", layout])
+CASES |= {
+    "dpo-lonely": ("gemma2", "pair", [*DPO, "collator=bshd", "objective.beta=0.5"]),
+    "dpo-terms": ("llama", "pairs", [*DPO, "objective.label_smoothing=0.2", "objective.sft_weight=0.3", "lora.rank=4"]),
+    "prefix-windows": ("gemma2", "mixed", ["objective=prefix_lm"]),
+    "semi-windows": ("mistral", "texts", ["dataset=text", "objective=semi_causal", "objective.span_length=9"]),
+    "text-joined": ("qwen3", "texts", ["dataset=text", "dataset.concatenate=true", "collator=packed"]),
+}
 TRAINED_TOKENS = (1, 2)
+
+
+def made_up_references(corpus):
+    """Near a tiny model's own log-probabilities, and not at them, so that each pair has a margin of its own."""
+    return -6.6 * torch.tensor(corpus.supervised, dtype=torch.float64)
 
 
 def adapter_values(model):
@@ -128,8 +160,8 @@ class Bench:
             *f"collator.max_tokens=331 train.precision={self.precision}".split(),
             *overrides,
         )
-        data = prepare_data(config.dataset, tiny_tokenizer("forgetful"))
-        assert len(data.train) == len(RECORDS[records])
+        data = prepare_data(config.dataset, tiny_tokenizer("forgetful"), span_rule=SpanRule.of(config.objective, 0, 2))
+        assert len(data.train) == len(RECORDS[records]) or records == "texts"
         return config, data
 
     def _reference(self, name, adapted=()):
@@ -137,7 +169,12 @@ class Bench:
         config, data = self.prepared(name)
         model = AutoModelForCausalLM.from_pretrained(config.model.name_or_path, attn_implementation="eager")
         model = with_adapter(model, config.lora, adapted) if config.lora.rank else model
-        loss = reference_loss(model, pairs(data.train))
+        corpus, objective = data.train, config.objective
+        if corpus.paired:
+            terms = objective.beta, objective.label_smoothing, objective.sft_weight
+            loss = reference_dpo(model, pairs(corpus), made_up_references(corpus), *terms)[0]
+        else:
+            loss = reference_spans(model, corpus) if corpus.span_rule else reference_loss(model, pairs(corpus))
         loss.backward()
         gradients = {key: p.grad for key, p in model.named_parameters() if p.grad is not None}
         return loss.item(), gradients, data.train.lengths.sum()

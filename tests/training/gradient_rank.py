@@ -13,7 +13,7 @@ from app.training.engine import Engine
 from app.training.mesh import Mesh
 from app.training.rank import run_rank
 from tests.helpers import whole_step
-from tests.training.cases import TRAINED_TOKENS, adapter_values
+from tests.training.cases import TRAINED_TOKENS, adapter_values, made_up_references
 
 
 def work(job):
@@ -38,10 +38,12 @@ def first_step(config, data, mesh):
     parameters = dict(engine.scorer.model.named_parameters())
     fill(parameters, adapter_values(engine.scorer.model))
     engine.check(data.train, data.longest)
-    eval_loss = engine.summed_loss(data.train) / data.train.supervised.sum()
-    loss, computed = whole_step(engine, data.train, BatchSettings.of(config))
+    if data.train.paired:
+        engine.objective.references[data.train.digest] = made_up_references(data.train).numpy()
+    eval_loss = engine.evaluate({"": data.train})["eval_loss"]
+    figures = whole_step(engine, data.train, BatchSettings.of(config))
     gradients = {name: gathered(p.grad).cpu() for name, p in parameters.items() if p.grad is not None}
-    return loss, float(eval_loss), computed, gradients
+    return figures["loss"], eval_loss, figures["computed_tokens"], gradients
 
 
 if __name__ == "__main__":

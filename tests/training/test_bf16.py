@@ -11,6 +11,7 @@ from tests.training.cases import CASES, Bench
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 0.005, 0.05
 NAMES = ["qwen3-thd", "llama-packed", "qwen3-bshd", "mistral-thd", "gemma2-thd", "lonely-thd"]
 NAMES += ["shared-qwen3", "shared-mistral", "shared-packed", "shared-recomputed", "lora-tokens"]
+NAMES += ["prefix-thd", "semi-packed"]
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 

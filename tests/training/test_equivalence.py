@@ -21,5 +21,7 @@ def test_loss_and_raw_gradients_match_the_stock_model(bench, layout, case):
         assert gradients.keys() == expected.keys()
         for name, gradient in expected.items():
             assert (gradients[name] - gradient).norm() / gradient.norm() < TOLERANCE, name
+        if case in ("dpo-thd", "prefix-thd") and LAYOUTS[layout][0] == 1:
+            assert computed < tokens
         if "shared" in case and LAYOUTS[layout][0] == 1:
             assert (computed < tokens) == case.startswith("shared")

@@ -1,0 +1,3 @@
+# Raw documents: a `text` column, or .txt files. Set dataset.path.
+kind: text
+overlong: split

@@ -1,0 +1,2 @@
+# Cross-entropy, with the prompt read in both directions.
+name: prefix_lm
