@@ -145,7 +145,7 @@ class Drill:
             if job.poll() is not None or time.monotonic() > deadline:
                 job.kill()
                 raise DrillFailure(f"the run did not carry on:\n{job.communicate()[0]}")
-            time.sleep(0.005)
+            time.sleep(0.01)
 
     def _end(self, job: subprocess.Popen[str], message: str) -> None:
         began = time.monotonic()

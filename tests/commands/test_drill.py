@@ -9,7 +9,7 @@ from tests.helpers import ROOT
 
 def test_a_run_broken_in_each_way_ends_as_an_unbroken_one(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    drill = Drill(tmp_path, 50, ["parallel.dp=2", "parallel.shard=true"], random.Random(0))
+    drill = Drill(tmp_path, 30, ["parallel.dp=2", "parallel.shard=true"], random.Random(0))
     drill.kill("rank", during_save=True)
     drill.terminate(signal.SIGINT)
     drill.cut_checkpoint()

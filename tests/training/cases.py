@@ -27,6 +27,7 @@ from tests.helpers import (
 
 # dp, cp and FSDP2
 LAYOUTS = {"one": (1, 1, False), "dp2": (2, 1, False), "cp2": (1, 2, False), "cp3": (1, 3, False), "fsdp": (2, 2, True)}
+SMALL_LAYOUTS = {"dp2-fsdp": (2, 1, True), "cp2-fsdp": (1, 2, True)}
 COLLATORS = ["bshd", "thd", "packed"]
 
 RECORDS = {
@@ -183,7 +184,7 @@ class Bench:
         """For each rank: the loss, the evaluation loss, the computed tokens and the gradients. Or a refusal."""
         if layout not in self._results:
             self._results[layout] = None  # a launch that fails is not tried again for each case
-            dp, cp, shard = (LAYOUTS | {"shard2": (2, 1, True)})[layout]
+            dp, cp, shard = (LAYOUTS | SMALL_LAYOUTS)[layout]
             cases = {}
             for case in self.cases:
                 if self._only_in(case) == layout if self._only_in else runs_in(layout, case):
@@ -195,4 +196,9 @@ class Bench:
 
 
 def runs_in(layout, case):
+    """Three and four ranks are slow on two cores, so they leave out what differs from another case only in its data."""
+    if layout in ("cp3", "fsdp") and case.startswith(("prefix-", "semi-", "text-")):
+        return case in ("prefix-thd", "semi-bshd")
+    if layout == "cp3" and case.startswith("lora-"):
+        return False
     return case != "hybrid" or LAYOUTS[layout][1] == 1

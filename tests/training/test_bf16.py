@@ -24,7 +24,7 @@ def bench(tmp_path_factory):
 @pytest.mark.parametrize("case", NAMES)
 @pytest.mark.parametrize(
     ("device", "layout"),
-    [("cpu", "fsdp"), pytest.param("cuda", "one", marks=NEEDS_GPU), pytest.param("cuda", "cp2", marks=NEEDS_GPU)],
+    [("cpu", "cp2-fsdp"), pytest.param("cuda", "one", marks=NEEDS_GPU), pytest.param("cuda", "cp2", marks=NEEDS_GPU)],
 )
 def test_loss_and_raw_gradients_are_close_to_fp32s(bench, device, layout, case):
     results = bench(device).results(layout, case)

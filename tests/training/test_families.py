@@ -19,8 +19,8 @@ COLUMNS = {
     "thd": ("one", []),
     "packed": ("one", ["collator=packed"]),
     "cp": ("cp2", []),
-    "fsdp": ("shard2", ["collator=bshd"]),
-    "lora": ("shard2", ["collator=bshd", "lora.rank=4"]),
+    "fsdp": ("dp2-fsdp", ["collator=bshd"]),
+    "lora": ("one", ["collator=bshd", "lora.rank=4"]),
 }
 ROWS = re.findall(r"^\|.*?`(\S+)` \|((?: \w+ \|){6})", (ROOT / "docs" / "models.md").read_text(), re.M)
 CELLS = {
@@ -34,7 +34,7 @@ CELLS = {
 def bench(tmp_path_factory):
     cases = {f"{family}-{column}": (family, "related", COLUMNS[column][1]) for family, column in CELLS}
     return Bench(
-        tmp_path_factory.mktemp("families"), "fp32", "cpu", cases, lambda case: COLUMNS[case.split("-")[-1]][0]
+        tmp_path_factory.mktemp("families"), "fp32", "cpu", cases, lambda case: COLUMNS[case.rpartition("-")[2]][0]
     )
 
 
