@@ -21,6 +21,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy app
+	$(BIN)/lint-imports --no-cache
 
 bench: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt trl

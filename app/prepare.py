@@ -1,6 +1,6 @@
 """python -m app.prepare [the same overrides as app.train]: tokenize ahead of the job."""
 
-from app import cli
+from app.cli import command
 from app.config import Config
 from app.messages import say
 
@@ -20,4 +20,4 @@ def main(config: Config) -> None:
 
 
 if __name__ == "__main__":
-    cli.run(main, "inspect")
+    command.run(main, "inspect", __doc__)

@@ -1,6 +1,6 @@
 """python -m app.preview [the same overrides as app.train]: what will be trained. Loads no weights."""
 
-from app import cli
+from app.cli import command
 from app.config import Config
 
 
@@ -22,4 +22,4 @@ def main(config: Config) -> None:
 
 
 if __name__ == "__main__":
-    cli.run(main, "inspect")
+    command.run(main, "inspect", __doc__)

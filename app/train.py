@@ -5,18 +5,27 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
-from app import cli
+from app.cli import command
 from app.config import Config
+from app.report.sweep import Sweep
+from app.validation.run import validate_training
 
 
-def main(config: Config) -> float | None:
+def main(config: Config, sweep: Sweep) -> float | None:
+    """Returns the last held-out loss, for a sweeper to minimise."""
+    validate_training(config)
     from app.training.start import run_job  # imports torch, which a mistake in the config need not wait for
 
     hydra = HydraConfig.get()
     if hydra.mode is not RunMode.MULTIRUN:
         return run_job(config, sweep=None)
-    return run_job(config, sweep="-".join(Path(hydra.sweep.dir).parts[-2:]))
+    name = "-".join(Path(hydra.sweep.dir).parts[-2:])
+    if config.train.dry_run:
+        return run_job(config, name)
+    with sweep.job(Path(hydra.sweep.dir), hydra.job.num, hydra.overrides.task, Path(config.output_dir).expanduser()):
+        return run_job(config, name)
 
 
 if __name__ == "__main__":
-    cli.run(main, "config")
+    with Sweep() as jobs:
+        command.run(lambda config: main(config, jobs), "config", __doc__)

@@ -12,6 +12,7 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
 )
 
+import matplotlib
 import pytest
 from hypothesis import settings
 
@@ -27,6 +28,7 @@ def own_caches(tmp_path_factory):
     from huggingface_hub.constants import HF_HUB_CACHE
 
     cache = str(tmp_path_factory.mktemp("cache"))
+    os.environ.update(MPLCONFIGDIR=matplotlib.get_cachedir())  # its list of fonts takes seconds to make
     os.environ.update(XDG_CACHE_HOME=cache, HF_DATASETS_CACHE=cache, HF_HUB_CACHE=HF_HUB_CACHE)
 
 

@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -15,10 +16,13 @@ from hydra import compose, initialize_config_dir
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from app import cli
 from app.batching.steps import epoch_steps
+from app.cli.catalogue import CONF, register
+from app.cli.command import to_config
 from app.config import DatasetConfig
 from app.data.prepare import prepare_data
+from app.training import loop
+from app.training.mesh import Mesh
 from app.training.start import run_job
 
 ROOT = Path(__file__).parents[1]
@@ -221,14 +225,22 @@ def load(path, tokenizer=None, **settings):
 
 
 def configure(*overrides):
-    cli.register()
-    with initialize_config_dir(str(cli.CONF), version_base="1.3"):
-        return cli.to_config(compose("config", ["output_dir=unused", *map(str, overrides)]))
+    register([])
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        return to_config(compose("config", ["output_dir=unused", *map(str, overrides)]))
 
 
 def train(out, *overrides):
-    """A job whose ranks are real, and whose launcher is this process, which saves its imports."""
-    return run_job(configure(f"output_dir={out}", *(word for text in overrides for word in str(text).split())))
+    """A job that this process launches, which saves its imports. A lone rank is this process too."""
+    config = configure(f"output_dir={out}", *(word for text in overrides for word in str(text).split()))
+    if (config.parallel.dp or 1) * config.parallel.cp > 1:
+        return run_job(config)
+
+    def here(orders, *_, **__):
+        return loop.train(orders.job, orders.plan, Mesh(torch.device("cpu")), lambda: 0)
+
+    with mock.patch("app.training.start.launch", here):
+        return run_job(config)
 
 
 def metrics(folder):

@@ -5,15 +5,15 @@ import pytest
 from hydra.core.config_store import ConfigStore
 from hydra.errors import ConfigCompositionException
 
-from app import cli
+from app.cli.catalogue import CONF, RECIPES
 from app.config import Config, Layout, OptimizerConfig, Precision, Schedule
 from app.messages import UserError
-from app.training.job import fit_to_devices
+from app.training.devices import fit_to_devices
 from app.training.optimizer import learning_rate
 from tests.helpers import ROOT, configure
 
-CHOICES = [f"{path.parent.name}={path.stem}" for path in sorted(cli.CONF.glob("*/*.yaml"))]
-CHOICES += [f"+recipe={path.stem}" for path in sorted(cli.RECIPES.glob("*.yaml"))]
+CHOICES = [f"{path.parent.name}={path.stem}" for path in sorted(CONF.glob("*/*.yaml"))]
+CHOICES += [f"+recipe={path.stem}" for path in sorted(RECIPES.glob("*.yaml"))]
 
 
 @pytest.mark.parametrize("choice", CHOICES)

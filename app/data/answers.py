@@ -75,43 +75,47 @@ class AnswerWriter:
         self, context: Sequence[Message], prompt: str, message: Message, reasoning: str, plain: Message
     ) -> tuple[str | None, bool]:
         """What follows the prompt to the end of the rendering, and whether it had to be joined on."""
-        opening, closing = self.markers
-        opens = self._opens_reasoning(prompt)
-
-        def after(start: str, variant: Message) -> str | None:
-            text = self.render([*context, variant])
-            return text[len(start) :] if text.startswith(start) else None
-
-        turn = after(prompt, message)
-        if turn is not None and reasoning:
-            # A template may drop the reasoning from a block that it writes, or add a second block.
-            closings = turn.count(closing) + prompt.rstrip().endswith(closing)
-            doubled = closings > max(message.content.count(closing) + bool(message.reasoning), 1) or (
-                opens and turn.lstrip().startswith(opening)
-            )
-            if doubled or (reasoning not in turn and (opens or closing in turn)):
-                turn = None
-        if turn is not None:
+        turn = self._after(prompt, context, message)
+        if turn is not None and not (reasoning and self._spoils_reasoning(prompt, turn, message, reasoning)):
             return turn, False
-
         # The template's own spelling of a reasoning block, with this reasoning or none in it.
         if self.render.shape.inline_reasoning is None:
-            turn = after(prompt, replace(plain, reasoning=THOUGHT))
+            turn = self._after(prompt, context, replace(plain, reasoning=THOUGHT))
             if turn is not None and THOUGHT in turn and (reasoning or turn.lstrip().startswith(THOUGHT)):
                 return turn.replace(THOUGHT, reasoning), True
+        turn = self._plain_turn(context, prompt, plain)
+        return None if turn is None else self._with_reasoning(prompt, turn, reasoning), True
 
-        turn, seam = after(prompt, plain), self.habits.last_turn
+    def _after(self, start: str, context: Sequence[Message], message: Message) -> str | None:
+        """The rest of the rendering, if it begins with `start`."""
+        text = self.render([*context, message])
+        return text[len(start) :] if text.startswith(start) else None
+
+    def _spoils_reasoning(self, prompt: str, turn: str, message: Message, reasoning: str) -> bool:
+        """A template may add a second block, or drop the reasoning from one that it writes."""
+        (opening, closing), opens = self.markers, self._opens_reasoning(prompt)
+        written = turn.count(closing) + prompt.rstrip().endswith(closing)
+        given = max(message.content.count(closing) + bool(message.reasoning), 1)
+        doubled = written > given or (opens and turn.lstrip().startswith(opening))
+        return doubled or (reasoning not in turn and (opens or closing in turn))
+
+    def _plain_turn(self, context: Sequence[Message], prompt: str, plain: Message) -> str | None:
+        """The turn without reasoning, after as much of the generation prompt as a finished turn begins with."""
+        turn, seam = self._after(prompt, context, plain), self.habits.last_turn
         if turn is None and seam.opener and prompt.endswith(seam.opener):
-            turn = after(prompt.removesuffix(seam.opener), plain)
+            turn = self._after(prompt.removesuffix(seam.opener), context, plain)
             turn = None if turn is None else turn.removeprefix(seam.lead)
-        if turn is None and opens:
-            turn = after(prompt[: prompt.rindex(opening)], plain)
-        if turn is not None and opens:
+        if turn is None and self._opens_reasoning(prompt):
+            turn = self._after(prompt[: prompt.rindex(self.markers[0])], context, plain)
+        return turn
+
+    def _with_reasoning(self, prompt: str, turn: str, reasoning: str) -> str:
+        """In the block that the prompt opens, or in an empty one that the turn begins with."""
+        opening, closing = self.markers
+        if self._opens_reasoning(prompt):
             body = turn.partition(closing)[2] if closing in turn else turn
-            turn = f"{reasoning}\n{closing}\n\n{body.lstrip()}"
-        elif turn is not None and turn.lstrip().startswith(opening + closing):
-            turn = turn.replace(opening, opening + reasoning, 1)
-        return turn, True
+            return f"{reasoning}\n{closing}\n\n{body.lstrip()}"
+        return turn.replace(opening, opening + reasoning, 1) if turn.lstrip().startswith(opening + closing) else turn
 
     def _opens_reasoning(self, prompt: str) -> bool:
         return prompt.rstrip().endswith(self.markers[0])

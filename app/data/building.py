@@ -13,11 +13,11 @@ import numpy as np
 from tqdm import tqdm
 
 from app.config import DatasetConfig
-from app.data.files import Row
 from app.data.filters import RowFilter
 from app.data.notes import Note, Tally
 from app.data.overlong import TooLong
 from app.data.record import BadRecord
+from app.data.rows import Row
 from app.data.sample import Sample
 from app.data.sources import Places, Source
 from app.data.splits import Split

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from app.data.files import Row, parse_json
 from app.data.record import BadRecord
+from app.data.rows import Row, parse_json
 
 
 def find(fields: dict[str, Any], *names: str) -> str | None:

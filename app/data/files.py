@@ -8,45 +8,23 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TextIO
+from typing import IO, NamedTuple, TextIO
 
 import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from app.data.record import BadRecord, Text
+from app.data.rows import MAX_CHARACTERS, TOO_DEEP, TOO_LARGE, Row, table_row
 from app.messages import UserError, first_line, warn
 
-MAX_CHARACTERS = 2**24
-MAX_DEPTH = 64
 PLAIN_TEXT = (".txt", ".text")
 # A file of plain text is one document, which is read in blocks of about this many characters.
 _BLOCK_CHARACTERS = 2**16
 
-_TOO_LARGE = f"the record is over the limit of {MAX_CHARACTERS:,} characters"
-_TOO_DEEP = f"the record nests deeper than the limit of {MAX_DEPTH} levels"
 _SPACE = re.compile(r"\s*")
 _CELL_NAME = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
-
-
-@dataclass(frozen=True)
-class Row:
-    """One record as its file has it. A JSON line stays text until `fields` is called."""
-
-    line: int
-    payload: Any
-    is_json_text: bool = False
-
-    def fields(self) -> dict[str, Any]:
-        if isinstance(self.payload, BadRecord):
-            raise self.payload
-        value = parse_json(self.payload, "the line") if self.is_json_text else self.payload
-        if not isinstance(value, dict):
-            raise BadRecord(f"a record is an object with named fields, not {json.dumps(value)[:40]}")
-        _check_depth(value)
-        return value
 
 
 class Mark(NamedTuple):
@@ -60,26 +38,6 @@ class Mark(NamedTuple):
 
 class Unreadable(UserError):
     """A file is gone, cut short or out of reach, whatever its records hold."""
-
-
-def parse_json(text: str, what: str) -> Any:
-    try:
-        return json.loads(text)
-    except RecursionError:
-        raise BadRecord(_TOO_DEEP) from None
-    except ValueError as error:
-        cause = f"{error.msg} at column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-        raise BadRecord(f"{what} is not valid JSON: {cause}") from None
-
-
-def _check_depth(value: Any) -> None:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        groups = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [child for group in groups for child in group if isinstance(child, dict | list)]
-        if not level:
-            return
-    raise BadRecord(_TOO_DEEP)
 
 
 def file_format(name: str) -> str | None:
@@ -133,7 +91,7 @@ def _json_lines(file: TextIO, name: str, before: int) -> Iterator[tuple[Row, int
         if len(line.rstrip("\n")) > MAX_CHARACTERS:
             while line and not line.endswith("\n"):
                 line = file.readline(MAX_CHARACTERS)
-            yield Row(number, BadRecord(_TOO_LARGE)), number
+            yield Row(number, BadRecord(TOO_LARGE)), number
         elif line.strip():
             if first and (line.strip() == "{" or line.lstrip().startswith("[")):
                 raise UserError(f"{name}:{number}: this is not one JSON object a line. Name the file .json.")
@@ -165,7 +123,7 @@ def _json_values(text: str, name: str) -> Iterator[Row]:
         while not text.startswith("]", at) if in_array else at < len(text):
             line, counted = line + text.count("\n", counted, at), at
             value, end = decoder.raw_decode(text, at)
-            yield Row(line, BadRecord(_TOO_LARGE) if end - at > MAX_CHARACTERS else value)
+            yield Row(line, BadRecord(TOO_LARGE) if end - at > MAX_CHARACTERS else value)
             at = skip(end)
             if in_array and text.startswith(",", at):
                 at = skip(at + 1)
@@ -176,7 +134,7 @@ def _json_values(text: str, name: str) -> Iterator[Row]:
     except json.JSONDecodeError as error:
         raise UserError(f"{name}:{error.lineno}: not valid JSON: {error.msg} at column {error.colno}.") from None
     except (RecursionError, ValueError) as error:
-        raise UserError(f"{name}:{line}: {_TOO_DEEP if isinstance(error, RecursionError) else error}.") from None
+        raise UserError(f"{name}:{line}: {TOO_DEEP if isinstance(error, RecursionError) else error}.") from None
 
 
 def _delimited(file: TextIO, name: str, delimiter: str) -> Iterator[Row]:
@@ -222,21 +180,6 @@ def _parquet(raw: IO[bytes], skipped: int) -> Iterator[Row]:
             for row in batch.to_pylist():
                 if (number := number + 1) > skipped:
                     yield table_row(number, row)
-
-
-def table_row(number: int, row: dict[str, Any]) -> Row:
-    """A row of an Arrow table, which fills in a null for each key that only other rows have."""
-    size = 0
-
-    def without_nulls(value: Any) -> Any:
-        nonlocal size
-        if isinstance(value, dict):
-            return {key: without_nulls(item) for key, item in value.items() if item is not None}
-        size += len(value) if isinstance(value, str) else 1
-        return [without_nulls(item) for item in value] if isinstance(value, list) else value
-
-    fields = without_nulls(row)
-    return Row(number, BadRecord(_TOO_LARGE) if size > MAX_CHARACTERS else fields)
 
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}

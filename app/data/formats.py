@@ -159,7 +159,7 @@ def _integers(value: Any, name: str) -> NDArray[Any]:
     value = as_structure(value, f"`{name}`")
     if isinstance(value, np.ndarray):
         return value
-    if not isinstance(value, list) or not all(type(item) is int and abs(item) < 2**63 for item in value):
+    if not isinstance(value, list) or not all(type(n) in (int, float) and abs(n) < 2**53 and n % 1 == 0 for n in value):
         raise BadRecord(f"`{name}` should be a list of whole numbers")
     return np.array(value, dtype=np.int64)
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from app.config import DatasetConfig
-from app.data.files import Row
+from app.data.rows import Row
 from app.messages import UserError, first_line
 
 _MAGIC = b"MMIDIDX\0\0"

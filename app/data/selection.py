@@ -10,7 +10,7 @@ from omegaconf.errors import OmegaConfBaseException
 from app.config import Columns, DatasetConfig, DatasetKind, Overlong
 from app.data.splits import Split
 from app.messages import UserError, first_line
-from app.validation import validate_dataset
+from app.validation.dataset import validate_dataset
 
 # One export has one template, and one set of rows has one length limit.
 _WHOLE_RUN_KEYS = (

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from app.config import DatasetConfig
-from app.data.files import Mark, Row, read_marked
+from app.data.files import Mark, read_marked
+from app.data.rows import Row
 from app.data.sources import Places, list_files
 from app.messages import UserError, warn
 

@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from app.config import DatasetConfig, DatasetKind
-from app.data.files import FORMATS, PLAIN_TEXT, Row, file_format, read_rows, table_row
+from app.data.files import FORMATS, PLAIN_TEXT, file_format, read_rows
 from app.data.indexed import find_token_files, open_token_files
+from app.data.rows import Row, table_row
 from app.messages import UserError, first_line, warn
 
 BUNDLED = "bundled:"

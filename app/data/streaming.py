@@ -13,9 +13,10 @@ from app.config import DatasetConfig
 from app.data.bidirectional import SpanRule
 from app.data.building import Entry, RowWorker, chunk_of, joined_entry, keeps
 from app.data.corpus import Corpus, Part
-from app.data.files import Mark, Row, Unreadable
+from app.data.files import Mark, Unreadable
 from app.data.filters import RowFilter
 from app.data.notes import Note
+from app.data.rows import Row
 from app.data.shards import SKIP_FIX, Shard
 from app.data.store import Chunk, Store
 from app.data.text import Ids, cut_rows

@@ -1,6 +1,8 @@
 """A few of the model's own answers, before and after training."""
 
+import json
 import textwrap
+from pathlib import Path
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -46,6 +48,9 @@ class Answers:
     def ask(self, when: str) -> None:
         for prompt, limit, texts in zip(self._prompts, self._limits, self._texts, strict=True):
             texts[when] = self._tokenizer.decode(self._engine.generate(prompt, limit, self._stop_ids))
+
+    def save(self, path: Path) -> None:
+        path.write_text(json.dumps(self._texts, indent=1), encoding="utf-8")
 
     def show(self) -> None:
         for texts in self._texts:

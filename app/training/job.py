@@ -1,17 +1,14 @@
-"""A job's settings fitted to the devices, its tokens, and all that can be checked before the weights load."""
+"""A job's tokens, and all that can be checked before the weights load."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
-import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from app.batching.prefixes import shared_lengths
 from app.batching.steps import BatchSettings
-from app.cluster import Place
-from app.config import Config, DatasetKind, Layout, Objective, Precision
+from app.config import Config, Layout
 from app.data.dataset import Data
-from app.data.selection import wanted_splits
 from app.messages import UserError, say, warn
 from app.model.building import adapt, trained_tokens, why_whole
 from app.model.loading import empty_model, generation_stop_ids, load_config, load_data, load_tokenizer
@@ -32,7 +29,6 @@ class Job:
 
 
 def prepare_job(config: Config) -> Job:
-    _check_objective(config)
     model_config = load_config(config.model)
     tokenizer, data = load_data(config)
     changed = config.dataset.chat_template is not None or config.model.add_tokens
@@ -54,65 +50,6 @@ def identify(job: Job) -> Identity:
     if sharded and (reason := why_whole(config.model, load_config(config.model), files)):
         warn(f"Each rank first builds the whole model in host memory, because {reason}.")
     return Identity.of(config, job.tokenizer, job.data, files, trained_tokens(config, job.tokens))
-
-
-def count_gpus() -> tuple[int, bool]:
-    """On this machine, and whether they compute in bf16."""
-    gpus = torch.cuda.device_count()
-    # Asking for the properties, unlike using a device, takes none of its memory.
-    return gpus, gpus > 0 and torch.cuda.get_device_capability(0) >= (8, 0)
-
-
-def fit_to_devices(config: Config, gpus: int, bf16: bool, place: Place | None = None) -> Config:
-    """Settle `parallel.dp` and `train.precision=auto`. `gpus` are this machine's, and `bf16` is theirs."""
-    place, parallel = place or Place(), config.parallel
-    cp, machines = parallel.cp, place.machines
-    dp = parallel.dp or max(gpus // cp, 1) * machines
-    if place.local_rank is not None:
-        dp = _launchers_dp(config, place)
-    if dp % machines:
-        raise UserError(
-            f"parallel.dp={dp} does not divide among {machines} machines, and a CP group stays inside one. "
-            f"Add parallel.dp={dp + -dp % machines}."
-        )
-    local = dp * cp // machines
-    if 0 < gpus < local and not config.train.dry_run:
-        fix = f"parallel.dp={gpus // cp * machines}" if cp <= gpus else f"parallel.cp={gpus} parallel.dp={machines}"
-        fix = f"Add {fix}" if place.local_rank is None else "Start fewer ranks, and let each see all of the GPUs"
-        where = " on each machine" * (machines > 1)
-        raise UserError(f"parallel.dp={dp} parallel.cp={cp} needs {local} GPUs{where}; there are {gpus}. {fix}.")
-    if local < gpus and parallel.dp is None and place.local_rank is None:
-        warn(f"parallel.cp={cp} leaves {gpus - local} of the {gpus} GPUs idle.")
-    if parallel.shard and (local if parallel.shard_within_machine else dp * cp) == 1:
-        warn("parallel.shard has no effect on one rank.")
-    precision = config.train.precision
-    if precision is Precision.auto:
-        precision = Precision.bf16 if bf16 else Precision.fp32
-    elif precision is Precision.bf16 and gpus and not bf16 and not config.train.dry_run:
-        raise UserError("This GPU does not compute in bf16. Add train.precision=fp32.")
-    return replace(config, parallel=replace(parallel, dp=dp), train=replace(config.train, precision=precision))
-
-
-def _launchers_dp(config: Config, place: Place) -> int:
-    cp, ranks = config.parallel.cp, place.machines * place.local_ranks
-    if place.local_ranks % cp:
-        raise UserError(
-            f"A CP group stays inside a machine, and parallel.cp={cp} does not divide the {place.local_ranks} "
-            f"ranks that the launcher started on each. Add parallel.cp={place.local_ranks}, or start others."
-        )
-    if config.parallel.dp not in (None, ranks // cp):
-        raise UserError(f"The launcher started {ranks} ranks. Add parallel.dp={ranks // cp}.")
-    return ranks // cp
-
-
-def _check_objective(config: Config) -> None:
-    """Not in `validate`, since a preview needs neither the objective nor an end."""
-    name, paired = config.objective.name, wanted_splits(config.dataset)[0][0].config.kind is DatasetKind.preference
-    if paired != (name is Objective.dpo):
-        fix = "objective=dpo" if paired else "dataset=preference"
-        raise UserError(f"Preference pairs and DPO go only with each other. Add {fix}.")
-    if config.dataset.streaming and config.train.max_steps is None:
-        raise UserError("A stream has no end. Set train.max_steps.")
 
 
 def _check_pairs(config: Config, data: Data) -> None:

@@ -4,23 +4,19 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
 from app.batching.steps import Step, all_steps
-from app.messages import UserError, say
+from app.messages import UserError
 from app.training.answers import Answers
-from app.training.checkpoints import Progress
-from app.training.durable import published
 from app.training.engine import Engine, Work
-from app.training.export import Exporter
 from app.training.job import Job
 from app.training.mesh import Mesh
 from app.training.metrics import Metrics
 from app.training.optimizer import build_optimizer, clip, learning_rate, update
+from app.training.publishing import publish
 from app.training.reference import take_references
 from app.training.resume import Plan
 from app.training.state import Saver, State
@@ -102,7 +98,9 @@ def train(job: Job, plan: Plan, mesh: Mesh, stop_signal: Callable[[], int]) -> i
 
     state.require_finite(state.weights(), last)
     answers.ask("after")
-    _export(job, plan, engine, state, progress)
+    if mesh.is_main:
+        answers.save(plan.outputs.answers)
+    publish(job, plan, engine, state, progress)
     if mesh.is_main:
         answers.show()
     return 0
@@ -118,29 +116,6 @@ def _fetch(coming: Iterator[Work]) -> tuple[Work | None, str]:
 
 def _due(step: int, every: int | None) -> bool:
     return every is not None and step % every == 0
-
-
-def _export(job: Job, plan: Plan, engine: Engine, state: State, progress: Progress) -> None:
-    """model/ is published last, since it marks the run as finished."""
-    lora, outputs, main = job.config.lora, plan.outputs, engine.mesh.is_main
-    exporter = Exporter(engine, job.config.model, job.tokenizer, job.data.stop_ids)
-    write = exporter.whole if lora.merge else exporter.adapter
-
-    def into(folder: Path) -> AbstractContextManager[Path | None]:
-        return published(folder) if main else nullcontext()
-
-    with into(outputs.model) as last:
-        write(last)
-        if lora.rank and lora.merge:
-            with into(outputs.adapter) as folder:
-                exporter.adapter(folder)
-        if progress.best_step is not None:
-            engine.mesh.largest(0)  # the main rank gets here only once every checkpoint is published
-            state.restore_weights(plan.checkpoint(progress.best_step))
-            with into(outputs.best_model) as folder:
-                write(folder)
-            if main:
-                say(f"The model of step {progress.best_step}, with the best held-out loss, is in {outputs.best_model}")
 
 
 def _diverged(number: int, figures: dict[str, float], step: Step, plan: Plan, mesh: Mesh) -> str:

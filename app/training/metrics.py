@@ -62,14 +62,6 @@ class Metrics:
                 file.write(json.dumps(line) + "\n")
 
 
-def read_metrics(path: Path, offset: int = 0) -> tuple[list[dict[str, float]], int]:
-    """The whole lines from a byte offset on, and the offset after them."""
-    with path.open("rb") as file:
-        file.seek(offset)
-        whole, newline, _ = file.read().rpartition(b"\n")
-    return [json.loads(line) for line in whole.splitlines()], offset + len(whole + newline)
-
-
 def cut_metrics(path: Path, step: int) -> None:
     """Drop the lines after `step`, which a resumed run writes again, and any that a crash has torn."""
     with path.open("r+b") as file:

@@ -15,8 +15,9 @@ from omegaconf import OmegaConf
 
 from app.config import Config
 from app.messages import UserError, say, warn
+from app.report.metrics import read_metrics
 from app.training.durable import partial_of, set_aside
-from app.training.metrics import cut_metrics, read_metrics
+from app.training.metrics import cut_metrics
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Outputs:
     @property
     def best_model(self) -> Path:
         return self.folder / "best_model"
+
+    @property
+    def answers(self) -> Path:
+        return self.folder / "answers.json"
 
     @property
     def checkpoints(self) -> Path:
@@ -64,6 +69,7 @@ class Outputs:
         """Make the folder ready for the steps after `step`."""
         try:
             self._clear_exports()
+            self.answers.unlink(missing_ok=True)
             if step == 0 and self.metrics.exists() and self.metrics.stat().st_size:
                 names = (self.metrics.with_suffix(f".{number}.jsonl") for number in itertools.count(1))
                 kept = self.metrics.rename(next(name for name in names if not name.exists()))

@@ -9,11 +9,13 @@ from pathlib import Path
 from app.cluster import Place, locate
 from app.config import Config
 from app.messages import Stopped, UserError, say
+from app.report.metrics import read_metrics, series
+from app.report.run import write_report
+from app.training.devices import count_gpus, fit_to_devices
 from app.training.dry_run import dry_run
 from app.training.identity import Identity
-from app.training.job import Job, count_gpus, fit_to_devices, identify, prepare_job
+from app.training.job import Job, identify, prepare_job
 from app.training.launch import launch
-from app.training.metrics import read_metrics
 from app.training.outputs import Outputs
 from app.training.rank import Orders, be_rank
 from app.training.resume import Plan, plan_run
@@ -51,8 +53,8 @@ def run_job(config: Config, sweep: str | None = None) -> float | None:
             raise Stopped(signal)
     if not place.leads:
         return None
-    say(f"\nThe model is in {outputs.model}")
-    losses = [line["eval_loss"] for line in read_metrics(outputs.metrics)[0] if "eval_loss" in line]
+    say(f"\nThe model is in {outputs.model}, and the report beside it.")
+    _, losses = series(read_metrics(outputs.metrics)[0], "eval_loss")
     return losses[-1] if losses else None
 
 
@@ -66,8 +68,11 @@ def _leading(job: Job, identity: Identity, outputs: Outputs, sweep: str | None) 
         f"{config.parallel.dp} x cp {config.parallel.cp} on {'GPU' if count_gpus()[0] else 'CPU'}, "
         f"{config.train.precision}."
     )
-    with tracked(config, plan, sweep):
-        yield plan
+    try:
+        with tracked(config, plan, sweep):
+            yield plan
+    finally:
+        write_report(outputs.folder)  # a run that broke off is the one most worth looking at
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from typing import Any
 
 from app.config import Config, Logger
 from app.messages import UserError, first_line
-from app.training.metrics import read_metrics
+from app.report.metrics import read_metrics
 from app.training.resume import Plan
 
 _POLL_SECONDS = 1.0

@@ -1,3 +1,4 @@
+import re
 import signal
 import subprocess
 import time
@@ -12,7 +13,6 @@ from tests.helpers import HYBRID, command, environment, metrics, read_lines, run
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("+recipe=qwen_tdh", "qwen_thd"),
         ("train.max_step=3", "max_step"),
         ("train.precision=fp8", "bf16"),
         ("collator=packed collator.max_tokens=64", "dataset.max_length=64"),
@@ -33,11 +33,13 @@ def test_a_hybrid_is_refused_under_thd_and_trains_under_bshd(tmp_path):
     ]
     # As in some published models, which transformers loads but will not save.
     (tmp_path / "m" / "generation_config.json").write_text('{"temperature": 0.5, "do_sample": false}')
-    said = run("train", "--multirun", *arguments, "collator=thd,bshd", cwd=tmp_path, fails=True).stderr
+    result = run("train", "--multirun", *arguments, "collator=thd,bshd", cwd=tmp_path, fails=True)
+    said = result.stderr
     assert said.count("Error:") == said.count("Add collator=bshd") == 1
     assert (tmp_path / "out" / "1" / "model").exists() and "keeps only its token ids" in said
     before, *_, after = read_lines(tmp_path / "out" / "1" / "metrics.jsonl")
     assert after["eval_loss"] < before["eval_loss"]
+    assert re.search(rf"\n1 +{after['eval_loss']:.4f} .*collator=bshd.*\n0 +not finished.*collator=thd", result.stdout)
 
 
 def test_an_error_on_every_rank_is_told_once_and_fails_the_wandb_run(tmp_path, qwen, wandb_runs):

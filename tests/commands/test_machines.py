@@ -10,7 +10,7 @@ import torch
 from app.cluster import Place, locate
 from app.config import ParallelConfig
 from app.messages import UserError
-from app.training.job import fit_to_devices
+from app.training.devices import fit_to_devices
 from tests.helpers import command, configure, environment, exported, metrics, train
 
 SETTINGS = """dataset.eval_split='train[:4]' train.batch_size=6 train.max_steps=3 collator.max_tokens=128

@@ -1,11 +1,13 @@
 """`python -m app.train`, run as a user runs it."""
 
+import re
+
 import pytest
 import torch
 from omegaconf import OmegaConf
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from app import cli
+from app.cli.command import to_config
 from tests.helpers import ORDERS, TEMPLATES, load, metrics, pairs, reference_loss, run, template, tiny_tokenizer
 
 STEP_KEYS = {"step", "epoch", "loss", "grad_norm", "lr", "records", "tokens", "supervised_tokens"}
@@ -22,7 +24,7 @@ def test_the_main_recipe_trains_a_tiny_qwen3(tmp_path, qwen):
         "eval_loss"
     ]
     assert "Before:" in result.stdout and "After:" in result.stdout and "tokens/s" in result.stderr
-    assert cli.to_config(OmegaConf.load(folder / "config.yaml")).train.max_steps == 3
+    assert to_config(OmegaConf.load(folder / "config.yaml")).train.max_steps == 3
 
     again = run(
         "train", f"model.name_or_path={qwen}", f"output_dir={folder}", "train.max_steps=3", cwd=tmp_path, fails=True
@@ -88,12 +90,17 @@ def test_a_whole_run_matches_a_plain_loop(tmp_path, qwen, layout):
 def test_a_sweep_over_cp_and_precision_with_wandb(tmp_path, qwen, wandb_runs):
     sweep = ["--multirun", "parallel.cp=1,2", "train.precision=fp32,bf16", "output_dir=out", "logger=wandb"]
     small = ["train.batch_tokens=512", "collator.max_tokens=256", "dataset.max_length=256", "train.max_steps=2"]
-    run("train", *sweep, "+recipe=qwen_packed", f"model.name_or_path={qwen}", *small, cwd=tmp_path)
+    result = run("train", *sweep, "+recipe=qwen_packed", f"model.name_or_path={qwen}", *small, cwd=tmp_path)
     folders = [tmp_path / "out" / str(job) for job in range(4)]
     losses = [[line["loss"] for line in metrics(folder)[0]] for folder in folders]
     assert losses[2] == pytest.approx(losses[0], rel=1e-5)
     for half in (losses[1], losses[3]):
         assert half == pytest.approx(losses[0], rel=0.01) and half != losses[0]
+
+    ranked = sorted(range(4), key=lambda job: metrics(folders[job])[1][-1]["eval_loss"])
+    [page] = tmp_path.glob("multirun/*/*/sweep.html")
+    assert re.findall(r"^(\d) +\d\.\d{4} ", result.stdout, re.M) == list(map(str, ranked))
+    assert re.findall(r"<tr><td>(\d)", page.read_text()) == list(map(str, ranked))
 
     runs = [wandb_runs(folder) for folder in folders]
     assert [(found["exit_code"], found["losses"]) for [found] in runs] == [(0, curve) for curve in losses]

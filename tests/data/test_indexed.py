@@ -174,7 +174,7 @@ def test_other_delimiters_come_from_the_template_or_the_config(tmp_path):
 
 
 def test_rows_with_labels(tmp_path):
-    padded = {"input_ids": [5, 6, 7, 0], "labels": [5, -100, 7, 0], "attention_mask": [1, 1, 1, 0]}
+    padded = {"input_ids": [5.0, 6, 7, 0], "labels": [5, -100, 7, 0], "attention_mask": [1, 1, 1, 0]}
     assert pairs(load(write_lines(tmp_path / "d.jsonl", [padded]), **INDEXED).train) == [([5, 6, 7], [-100, -100, 7])]
     for row, message in [
         ({"input_ids": [5, 6, 7], "labels": [6, 7, -100]}, "unshifted"),

@@ -13,6 +13,7 @@ from app.config import DatasetKind
 from app.messages import UserError
 from app.model.loading import load_data
 from app.training.job import prepare_job
+from app.validation.run import validate_training
 from tests.helpers import (
     ORDERS,
     configure,
@@ -91,7 +92,8 @@ def test_dpo_keeps_the_original_weights_as_its_reference(tmp_path, preferences, 
 def test_what_cannot_train_is_refused_at_the_start(tmp_path, qwen, overrides, mend):
     path = write_lines(tmp_path / "d.jsonl", [{"prompt": "Q", "chosen": "z" * 60, "rejected": "j" * 60}])
     with pytest.raises(UserError, match=mend):
-        prepare_job(configure(*overrides.split(), f"model.name_or_path={qwen}", f"dataset.path={path}"))
+        validate_training(config := configure(*overrides.split(), f"model.name_or_path={qwen}", f"dataset.path={path}"))
+        prepare_job(config)
 
 
 def test_a_stream_saves_at_a_lost_shard_and_goes_on_in_another_layout(tmp_path, qwen, capfd):

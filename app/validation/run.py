@@ -1,26 +1,23 @@
-"""Cross-checks of a config. Each refusal names the override that mends it."""
+"""Cross-checks of a whole config."""
 
 import math
-from operator import attrgetter
 
 from app.config import (
     CONFIG_VERSION,
-    AlpacaWording,
     CollatorConfig,
     Config,
-    DatasetConfig,
     DatasetKind,
     Layout,
     Logger,
     LoggerConfig,
     LoraConfig,
     Objective,
-    Overlong,
     ParallelConfig,
-    Rendering,
     Schedule,
 )
 from app.messages import UserError
+from app.validation.dataset import validate_dataset
+from app.validation.keys import check_least, first_changed
 
 _LEAST = {
     "collator.max_tokens": 1,
@@ -53,19 +50,9 @@ _LEAST = {
     "train.show_answers": 0,
     "preview.samples": 0,
 }
-_DATASET_LEAST = {"max_length": 2, "max_records": 1, "shuffle_seed": 0, "workers": 1, "shuffle_buffer": 1}
-_RAW = (DatasetKind.text, DatasetKind.indexed)
 _KEYS_OF_OBJECTIVE = {
     Objective.dpo: ("beta", "label_smoothing", "sft_weight"),
     Objective.semi_causal: ("span_length", "span_share"),
-}
-_COLUMNS_OF_KIND = {
-    DatasetKind.chat: {"messages", "tools", "system"},
-    DatasetKind.prompt_completion: {"prompt", "completion", "tools", "system"},
-    DatasetKind.alpaca: {"instruction", "input", "output", "system"},
-    DatasetKind.preference: {"prompt", "chosen", "rejected", "tools", "system"},
-    DatasetKind.text: {"text"},
-    DatasetKind.indexed: {"input_ids", "labels"},
 }
 
 
@@ -75,7 +62,7 @@ def validate(config: Config) -> None:
             f"This config has version {config.version}, and this Spanloom reads version {CONFIG_VERSION}. "
             "Upgrade Spanloom."
         )
-    _check_least(config, _LEAST, "")
+    check_least(config, _LEAST, "")
     validate_dataset(config.dataset)
     _check_batching(config)
     _check_optimizer(config)
@@ -99,35 +86,16 @@ def validate(config: Config) -> None:
         raise UserError("model.add_tokens holds an empty token. Remove it.")
 
 
-def validate_dataset(dataset: DatasetConfig) -> None:
-    _check_least(dataset, _DATASET_LEAST, "dataset.")
-    if dataset.path is None and not dataset.blend:
-        raise UserError("There is no data to read. Add dataset.path=FILE (or a folder, glob or hub id).")
-    if dataset.delimiter is not None and len(dataset.delimiter) != 1:
-        raise UserError("dataset.delimiter is one character, as in \"dataset.delimiter=';'\".")
-    for name, pair in vars(dataset.markers).items():
-        if pair is not None and (len(pair) != 2 or not all(pair)):
-            raise UserError(f"dataset.markers.{name} takes two strings: the opening and the closing one.")
-    for name, column in vars(dataset.columns).items():
-        if column is not None and name not in _COLUMNS_OF_KIND[dataset.kind]:
-            kind = next(kind for kind, names in _COLUMNS_OF_KIND.items() if name in names)
-            raise UserError(f"dataset.columns.{name} does not apply to {dataset.kind} records. Add dataset={kind}.")
-    if dataset.alpaca != AlpacaWording() and (dataset.kind is not DatasetKind.alpaca or dataset.as_chat):
-        raise UserError("dataset.alpaca.* applies only with dataset=alpaca dataset.as_chat=false.")
-    for name, fields in (("with_input", ["{instruction}", "{input}"]), ("without_input", ["{instruction}"])):
-        if not all(field in getattr(dataset.alpaca, name) for field in fields):
-            raise UserError(f"dataset.alpaca.{name} must contain {' and '.join(fields)}.")
-    if dataset.rendering is Rendering.single and dataset.kind is DatasetKind.alpaca and not dataset.as_chat:
-        raise UserError("dataset.rendering applies to chat templates. Add dataset.as_chat=true.")
-    _check_kind(dataset)
-    _check_streaming(dataset)
-
-
-def _check_least(section: object, least_values: dict[str, int], prefix: str) -> None:
-    for key, least in least_values.items():
-        value = attrgetter(key)(section)
-        if value is not None and not least <= value < math.inf:
-            raise UserError(f"{prefix}{key} is {value}. Set it to {least} or more.")
+def validate_training(config: Config) -> None:
+    """What a preview does not need: an objective that suits the records, and an end."""
+    dataset = config.dataset
+    kinds = [entry.get("kind", dataset.kind) for entry in dataset.blend.values() if isinstance(entry, dict)]
+    paired = DatasetKind.preference in (kinds or [dataset.kind])
+    if paired != (config.objective.name is Objective.dpo):
+        fix = "objective=dpo" if paired else "dataset=preference"
+        raise UserError(f"Preference pairs and DPO go only with each other. Add {fix}.")
+    if dataset.streaming and config.train.max_steps is None:
+        raise UserError("A stream has no end. Set train.max_steps.")
 
 
 def _check_batching(config: Config) -> None:
@@ -173,6 +141,20 @@ def _check_batching(config: Config) -> None:
             )
 
 
+def _check_dynamic_batches(config: Config) -> None:
+    train, longest = config.train, config.dataset.max_length
+    if train.bucket_records is None:
+        if train.batch_multiple > 1:
+            raise UserError("train.batch_multiple is for batches of like lengths. Add train.bucket_records=4096.")
+    elif train.batch_tokens is None or train.row_tokens is not None:
+        raise UserError("train.bucket_records fills a budget. Set train.batch_tokens, and train.row_tokens=null.")
+    elif train.batch_tokens < train.batch_multiple * longest:
+        raise UserError(
+            f"{train.batch_multiple} rows of dataset.max_length={longest} tokens would not fit a step. "
+            f"Add train.batch_tokens={train.batch_multiple * longest}, or lower dataset.max_length."
+        )
+
+
 def _check_optimizer(config: Config) -> None:
     optimizer = config.optimizer
     for key in ("warmup_ratio", "min_lr_ratio"):
@@ -210,54 +192,10 @@ def _check_lora(config: Config) -> None:
         raise UserError("An adapter is of no use without the random weights under it. Add lora.merge=true.")
 
 
-def _changed(section: object, *keys: str) -> str | None:
-    """The first of these keys that is not at its default."""
-    return next((key for key in keys if attrgetter(key)(section) != attrgetter(key)(type(section)())), None)
-
-
-def _check_kind(dataset: DatasetConfig) -> None:
-    kind = dataset.kind
-    if dataset.blend:
-        return  # each source is checked with the settings that it ends up with
-    if kind is not DatasetKind.indexed and (key := _changed(dataset, "token_type", "plain_text", "markers.assistant")):
-        raise UserError(f"dataset.{key} is for data that is tokenized already. Add dataset=indexed.")
-    if kind not in _RAW and (dataset.concatenate or dataset.overlong is Overlong.split):
-        key = "concatenate=false" if dataset.concatenate else "overlong=drop"
-        raise UserError(f"Only plain text can be split or joined, and these are {kind} records. Add dataset.{key}.")
-    plain = kind is DatasetKind.text or dataset.plain_text or dataset.token_type is not None
-    if plain and (key := _changed(dataset, "as_chat", "rendering", "train_on", "markers")):
-        raise UserError(f"dataset.{key} does not apply to plain text, in which every token is trained. Remove it.")
-    if dataset.concatenate and not plain:
-        raise UserError("Conversations cannot be joined. Add dataset.plain_text=true or dataset.concatenate=false.")
-    if dataset.concatenate and dataset.overlong is not Overlong.split:
-        raise UserError("Joined documents are cut wherever a row ends. Add dataset.overlong=split.")
-    if kind is DatasetKind.preference:
-        if dataset.overlong not in (Overlong.drop, Overlong.error):
-            raise UserError("Cutting a pair would change which side is better. Add dataset.overlong=drop.")
-        if dataset.train_on.prompts:
-            raise UserError("A pair's sides have the same prompt, which cancels. Add dataset.train_on.prompts=false.")
-
-
-def _check_streaming(dataset: DatasetConfig) -> None:
-    if not dataset.streaming:
-        if key := _changed(dataset, "shuffle_buffer", "skip_missing_shards"):
-            raise UserError(f"dataset.{key} is for streaming. Add dataset.streaming=true, or remove it.")
-    elif key := _changed(dataset, "shuffle_seed", "max_records"):
-        raise UserError(
-            f"dataset.{key} needs the whole set at hand. A stream is shuffled by train.seed, and ends at "
-            f"train.max_steps. Add dataset.{key}=null."
-        )
-    elif dataset.kind in (DatasetKind.preference, DatasetKind.indexed):
-        why = (
-            "are mapped, whatever their size" if dataset.kind is DatasetKind.indexed else "need a reference pass first"
-        )
-        raise UserError(f"Records of dataset={dataset.kind} {why}. Add dataset.streaming=false.")
-
-
 def _check_objective(config: Config) -> None:
     objective, dataset = config.objective, config.dataset
     for name, keys in _KEYS_OF_OBJECTIVE.items():
-        if objective.name is not name and (key := _changed(objective, *keys)):
+        if objective.name is not name and (key := first_changed(objective, *keys)):
             raise UserError(f"objective.{key} does not apply to {objective.name}. Add objective={name}, or remove it.")
     if not 0 < objective.beta < math.inf:
         raise UserError(f"objective.beta is {objective.beta}. Set it to a positive number.")
@@ -270,17 +208,3 @@ def _check_objective(config: Config) -> None:
             raise UserError("Plain text has no prompt to read in both directions. Add objective=semi_causal.")
         if dataset.train_on.prompts:
             raise UserError("A prompt that sees all of itself cannot be predicted. Add dataset.train_on.prompts=false.")
-
-
-def _check_dynamic_batches(config: Config) -> None:
-    train, longest = config.train, config.dataset.max_length
-    if train.bucket_records is None:
-        if train.batch_multiple > 1:
-            raise UserError("train.batch_multiple is for batches of like lengths. Add train.bucket_records=4096.")
-    elif train.batch_tokens is None or train.row_tokens is not None:
-        raise UserError("train.bucket_records fills a budget. Set train.batch_tokens, and train.row_tokens=null.")
-    elif train.batch_tokens < train.batch_multiple * longest:
-        raise UserError(
-            f"{train.batch_multiple} rows of dataset.max_length={longest} tokens would not fit a step. "
-            f"Add train.batch_tokens={train.batch_multiple * longest}, or lower dataset.max_length."
-        )

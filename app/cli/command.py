@@ -1,6 +1,7 @@
 """What the commands share: Hydra composes the config, and a user's mistake ends without a traceback."""
 
 import difflib
+import math
 import os
 import sys
 import time
@@ -10,29 +11,17 @@ from pathlib import Path
 from typing import Any, cast
 
 import hydra
-from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from app.cli.arguments import quoted
+from app.cli.catalogue import CONF, help_text, register
 from app.config import Config
 from app.messages import UserError, first_line, printable
-from app.validation import validate
-
-_PACKAGE = Path(__file__).parent
-# A wheel holds conf/ and recipes/ inside the package; a checkout has them beside it.
-_ROOT = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
-CONF, RECIPES = _ROOT / "conf", _ROOT / "recipes"
-
-
-def register() -> None:
-    """Give Hydra the schema and the recipes. Without a `recipe` group, `+recipe=x` would pass silently."""
-    store = ConfigStore.instance()
-    store.store(name="schema", node=Config)
-    for path in sorted(RECIPES.glob("*.yaml")):
-        store.store(group="recipe", name=path.stem, node=OmegaConf.load(path), package="_global_")
+from app.validation.run import validate
 
 
 def to_config(composed: DictConfig) -> Config:
@@ -46,9 +35,11 @@ def to_config(composed: DictConfig) -> Config:
     return config
 
 
-def run(command: Callable[[Config], Any], config_name: str) -> None:
+def run(command: Callable[[Config], Any], config_name: str, usage: str | None) -> None:
     """Run a command once, or once for each job of a sweep."""
-    register()
+    if {"-h", "--help"} & set(sys.argv):
+        print(printable(help_text(usage or "")))
+        return
     failures: list[UserError] = []
 
     def job(composed: DictConfig) -> Any:
@@ -60,15 +51,28 @@ def run(command: Callable[[Config], Any], config_name: str) -> None:
             time.sleep(min(2 * int(os.environ.get("LOCAL_RANK", 0)), 10))
             print(f"Error: {printable(str(error))}", file=sys.stderr)
             failures.append(error)  # the other jobs of a sweep still run
-            return None
+            return math.nan  # which a sweeper takes for a failed trial
 
     try:
+        sys.argv[1:] = register(quoted(sys.argv[1:]))
+        if config_name == "config":
+            _require_room_for_hydra()
         hydra.main(config_path=str(CONF), config_name=config_name, version_base="1.3")(job)()
+    except UserError as error:
+        sys.exit(f"Error: {printable(str(error))}")
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)
     if failures:
         sys.exit(1)
+
+
+def _require_room_for_hydra() -> None:
+    """It makes a folder for each job before the job can say anything, whatever `output_dir` is."""
+    key = "hydra.sweep.dir" if {"-m", "--multirun"} & set(sys.argv) else "hydra.run.dir"
+    chosen = any(argument.startswith((key, "--c", "-c", "--info")) for argument in sys.argv)
+    if not (chosen or os.access(".", os.W_OK) or os.access("outputs", os.W_OK)):
+        raise UserError(f"Cannot write to the working folder, {Path.cwd()}. Run from another, or add {key}=FOLDER.")
 
 
 def _separate_sweep_jobs(composed: DictConfig) -> None:

@@ -1,0 +1,44 @@
+"""Overrides as people type them, in the quotes that Hydra's grammar wants."""
+
+import re
+from collections.abc import Sequence
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+_OVERRIDE = re.compile(r"(\+{0,2}[\w.@/-]+=)(.+)", re.S)
+_SWEEP_FUNCTION = re.compile(r"(choice|range|interval|glob|tag|sort|shuffle|int|float|str|bool)\(")
+
+
+def quoted(arguments: Sequence[str]) -> list[str]:
+    """Only what Hydra would refuse is changed: `train[:10%]`, `<|im_end|>`, `~/x`, text that is not ASCII."""
+    sweeping = bool({"-m", "--multirun"} & set(arguments))
+    return [_override(argument, sweeping) for argument in arguments]
+
+
+def _override(argument: str, sweeping: bool) -> str:
+    match = _OVERRIDE.fullmatch(argument)
+    if match is None or argument.startswith("-") or _parses(argument) or _SWEEP_FUNCTION.match(match[2]):
+        return argument
+    key, value = match.groups()
+    if re.fullmatch(r"\[[^\[\]]*\]", value):
+        return f"{key}[{_each(value[1:-1])}]"
+    template = "{{" in value or "{%" in value
+    return key + (_each(value) if sweeping and not template and value.strip(",") else _quote(value))
+
+
+def _each(values: str) -> str:
+    return ",".join(value if _parses(f"key={value}") else _quote(value) for value in values.split(","))
+
+
+def _quote(value: str) -> str:
+    return QuotedString(value, Quote.single).with_quotes()
+
+
+def _parses(override: str) -> bool:
+    try:
+        OverridesParser.create().parse_overrides([override])
+    except HydraException:
+        return False
+    return True

@@ -1,0 +1,107 @@
+"""The groups and recipes that there are to choose from."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import yaml
+from hydra.core.config_store import ConfigStore
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from app.config import Config
+from app.messages import UserError, say
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel holds conf/ and recipes/ inside the package; a checkout has them beside it.
+_ROOT = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
+CONF, RECIPES = _ROOT / "conf", _ROOT / "recipes"
+OWN_RECIPES = Path("recipes")
+
+_RECIPE = re.compile(r"(\+{1,2}recipe=)([^\[(].*)")
+# With these, Hydra has other places in which to find a recipe.
+_SEARCH_OPTIONS = ("--config-", "-cd", "-cp", "-cn", "hydra.searchpath")
+_COMMON = {
+    "model.name_or_path=ID_OR_FOLDER": "Any causal language model",
+    "dataset=chat dataset.path=FILE": "Your own records",
+    "dataset.split=train[64:] dataset.eval_split=train[:64]": "Hold some out",
+    "dataset.max_length=4096 collator.max_tokens=8192": "The longest sample, and a forward pass",
+    "train.batch_size=32 train.epochs=2 optimizer.lr=2e-5": "",
+    "lora.rank=16": "Train an adapter",
+    "parallel.cp=2 parallel.shard=true": "Context parallelism, and FSDP2",
+    "output_dir=FOLDER": "The same command resumes there",
+    "train.dry_run=true": "Print the steps and the memory needed",
+    "--multirun optimizer.lr=1e-5,5e-5": "A sweep",
+    "--cfg job": "Print every key with its value",
+}
+
+
+def register(arguments: Sequence[str]) -> list[str]:
+    """Give Hydra the schema and the recipes, the user's own among them. Returns the arguments for Hydra.
+
+    Without a `recipe` group, `+recipe=x` would pass silently.
+    """
+    ConfigStore.instance().store(name="schema", node=Config)
+    for path in sorted(RECIPES.glob("*.yaml")):
+        _store(path.stem, path)
+    strict = not any(argument.startswith(_SEARCH_OPTIONS) for argument in arguments)
+    return [
+        match[1] + ",".join(_find(name.strip("'"), strict) for name in match[2].split(","))
+        if (match := _RECIPE.fullmatch(argument))
+        else argument
+        for argument in arguments
+    ]
+
+
+def help_text(usage: str) -> str:
+    groups = {folder.name: sorted(folder.glob("*.yaml")) for folder in sorted(CONF.iterdir()) if folder.is_dir()}
+    sections = {
+        "Recipes (+recipe=NAME, from ./recipes/ too, or +recipe=FILE.yaml)": {
+            name: _summary(path) for name, path in _recipes().items()
+        },
+        "Groups (GROUP=NAME)": {name: ", ".join(path.stem for path in paths) for name, paths in groups.items()},
+        "Common overrides": _COMMON,
+    }
+    lines = [usage]
+    for title, rows in sections.items():
+        width = max(map(len, rows))
+        lines += ["", f"{title}:", *(f"  {name:{width}}  {text}".rstrip() for name, text in rows.items())]
+    return "\n".join([*lines, "", "docs/configuration.md explains every key. --hydra-help lists Hydra's own options."])
+
+
+def _recipes() -> dict[str, Path]:
+    return {path.stem: path for folder in (RECIPES, OWN_RECIPES) for path in sorted(folder.glob("*.yaml"))}
+
+
+def _find(name: str, strict: bool) -> str:
+    """The name under which Hydra now knows this recipe."""
+    recipes = _recipes()
+    path = Path(name).expanduser()
+    if path.suffix in (".yaml", ".yml") and path.is_file():
+        name = re.sub(r"[^\w-]", "_", name, flags=re.ASCII)
+    elif (name := name.removesuffix(".yaml")) in recipes:
+        path = recipes[name]
+        if (shipped := RECIPES / path.name).exists() and not shipped.samefile(path):
+            say(f"Using {path}, not the recipe of that name that comes with Spanloom.")
+    elif strict:
+        raise UserError(f"There is no recipe {name}. Known are {', '.join(recipes)}. Your own go in ./recipes/.")
+    else:
+        return name
+    _store(name, path)
+    return name
+
+
+def _store(name: str, path: Path) -> None:
+    try:
+        recipe = OmegaConf.load(path)
+    except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise UserError(f"Could not read the recipe {path}: {' '.join(str(error).split())}") from None
+    if not isinstance(recipe, DictConfig):
+        raise UserError(f"The recipe {path} should be a mapping of settings, such as `train: {{epochs: 2}}`.")
+    ConfigStore.instance().store(group="recipe", name=name, node=recipe, package="_global_")
+
+
+def _summary(path: Path) -> str:
+    """The first sentence of its opening comment."""
+    opening = path.read_text(encoding="utf-8-sig", errors="replace").partition("\n")[0]
+    return opening[1:].strip().partition(". ")[0].rstrip(".") if opening.startswith("#") else ""

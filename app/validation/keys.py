@@ -1,0 +1,18 @@
+"""What the checks ask of single keys."""
+
+import math
+from operator import attrgetter
+
+from app.messages import UserError
+
+
+def check_least(section: object, least_values: dict[str, int], prefix: str) -> None:
+    for key, least in least_values.items():
+        value = attrgetter(key)(section)
+        if value is not None and not least <= value < math.inf:
+            raise UserError(f"{prefix}{key} is {value}. Set it to {least} or more.")
+
+
+def first_changed(section: object, *keys: str) -> str | None:
+    """The first of these keys that is not at its default."""
+    return next((key for key in keys if attrgetter(key)(section) != attrgetter(key)(type(section)())), None)

@@ -1,0 +1,61 @@
+"""What a new user types first."""
+
+import subprocess
+import sys
+
+import pytest
+from hydra import compose, initialize_config_dir
+
+from app.cli.arguments import quoted
+from app.cli.catalogue import CONF, RECIPES, register
+from app.messages import UserError
+from tests.helpers import configure, environment
+
+
+@pytest.mark.parametrize(
+    ("command", "arguments", "said"),
+    [
+        ("train", "--help", [path.stem for path in (*RECIPES.iterdir(), *CONF.glob("*/*"))] + ["output_dir="]),
+        ("preview", "-h", ["app.preview"]),
+        ("train", "+recipe=qwen_tdh", ["no recipe qwen_tdh", "qwen_thd."]),
+        ("train", "+recipe=qwen_dpo objective=sft dataset.path=x", ["objective=dpo"]),
+        ("prepare", "train.epochs=0 dataset.split=train[:10%]", ["train.epochs is 0"]),
+    ],
+)
+def test_help_and_mistakes_do_not_import_torch(tmp_path, command, arguments, said):
+    words = [sys.executable, "-X", "importtime", "-m", f"app.{command}", *arguments.split()]
+    result = subprocess.run(words, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    assert all(text in result.stdout + result.stderr for text in said) and "Traceback" not in result.stderr
+    assert result.returncode == (not arguments.startswith("-")) and " hydra\n" in result.stderr
+    assert not any(f" {library}\n" in result.stderr for library in ("torch", "transformers", "matplotlib"))
+
+
+@pytest.mark.parametrize(
+    "value", ["train[:10%]", "train[128:]", "~/my data.jsonl", "données/é.csv", "a=b", "it's", "{{ a, b }}", "x\\", ";"]
+)
+def test_a_value_needs_no_quotes(value):
+    assert configure(*quoted([f"dataset.path={value}"])).dataset.path == value
+
+
+def test_lists_and_sweeps_keep_their_commas():
+    assert configure(*quoted(["model.add_tokens=[<|a|>,b]"])).model.add_tokens == ["<|a|>", "b"]
+    assert quoted(["-m", "dataset.eval_split=train[:1%],null"])[1] == "dataset.eval_split='train[:1%]',null"
+    untouched = ["--multirun", "optimizer.lr=interval(0,1)", "dataset.split='train[1:]'", "~a.b", "--config-path=/é"]
+    assert quoted(untouched) == untouched
+
+
+def test_own_recipes_come_from_the_working_folder_or_a_file(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "recipes").mkdir()
+    recipe = "defaults:\n  - qwen_bshd\n  - _self_\ntrain:\n  epochs: 7\n"
+    for name in ("recipes/mine.yaml", "recipes/qwen_thd.yaml", "my file.yml"):
+        (tmp_path / name).write_text(recipe)
+    (tmp_path / "recipes" / "broken.yaml").write_text("train: [")
+    for name in ("mine", "my file.yml", "qwen_thd"):
+        arguments = register([f"+recipe={name}"])
+        with initialize_config_dir(str(CONF), version_base="1.3"):
+            config = compose("config", arguments)
+        assert (config.train.epochs, config.collator.layout) == (7, "bshd")
+    assert "Using recipes/qwen_thd.yaml" in capsys.readouterr().out
+    with pytest.raises(UserError, match="recipes/broken.yaml.*line 1"):
+        register(["+recipe=broken"])
