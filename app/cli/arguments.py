@@ -13,8 +13,11 @@ _SWEEP_FUNCTION = re.compile(r"(choice|range|interval|glob|tag|sort|shuffle|int|
 
 def quoted(arguments: Sequence[str]) -> list[str]:
     """Only what Hydra would refuse is changed: `train[:10%]`, `<|im_end|>`, `~/x`, text that is not ASCII."""
-    sweeping = bool({"-m", "--multirun"} & set(arguments))
-    return [_override(argument, sweeping) for argument in arguments]
+    return [_override(argument, is_sweep(arguments)) for argument in arguments]
+
+
+def is_sweep(arguments: Sequence[str]) -> bool:
+    return bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments))
 
 
 def _override(argument: str, sweeping: bool) -> str:

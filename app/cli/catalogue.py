@@ -1,8 +1,11 @@
 """The groups and recipes that there are to choose from."""
 
+import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import fields, is_dataclass
 from pathlib import Path
+from typing import Any
 
 import yaml
 from hydra.core.config_store import ConfigStore
@@ -18,8 +21,8 @@ _ROOT = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
 CONF, RECIPES = _ROOT / "conf", _ROOT / "recipes"
 OWN_RECIPES = Path("recipes")
 
-_RECIPE = re.compile(r"(\+{1,2}recipe=)([^\[(].*)")
-# With these, Hydra has other places in which to find a recipe.
+_RECIPE = re.compile(r"\+{0,2}recipe=([^\[(]+)")
+# With these, Hydra has other places in which to find a recipe or a group's choice.
 _SEARCH_OPTIONS = ("--config-", "-cd", "-cp", "-cn", "hydra.searchpath")
 _COMMON = {
     "model.name_or_path=ID_OR_FOLDER": "Any causal language model",
@@ -44,22 +47,35 @@ def register(arguments: Sequence[str]) -> list[str]:
     ConfigStore.instance().store(name="schema", node=Config)
     for path in sorted(RECIPES.glob("*.yaml")):
         _store(path.stem, path)
-    strict = not any(argument.startswith(_SEARCH_OPTIONS) for argument in arguments)
+    strict = not _searches_elsewhere(arguments)
     return [
-        match[1] + ",".join(_find(name.strip("'"), strict) for name in match[2].split(","))
-        if (match := _RECIPE.fullmatch(argument))
+        "+recipe=" + ",".join(_find(name.strip("'"), strict) for name in match[1].split(","))
+        if (match := _RECIPE.fullmatch(argument)) and (strict or argument.startswith("+"))
         else argument
         for argument in arguments
     ]
 
 
+def require_known(arguments: Sequence[str]) -> None:
+    """Of a misspelt key, Hydra would advise adding it with a plus."""
+    if _searches_elsewhere(arguments):
+        return
+    groups, keys = _groups(), dict(_keys(Config))
+    for key, _, value in (argument.partition("=") for argument in arguments if re.match(r"[\w.]+=", argument)):
+        if key in groups and re.fullmatch(r"[\w,]+", value):
+            if unknown := {*value.split(",")} - {*groups[key]}:
+                raise UserError(f"There is no {key} {min(unknown)}. Known are {', '.join(groups[key])}.")
+        elif key not in keys and not key.startswith(("hydra.", *(f"{name}." for name in keys if keys[name]))):
+            close = difflib.get_close_matches(key, keys, n=1)
+            raise UserError(f"There is no key {key}. " + (f"Did you mean {close[0]}?" if close else "See --help."))
+
+
 def help_text(usage: str) -> str:
-    groups = {folder.name: sorted(folder.glob("*.yaml")) for folder in sorted(CONF.iterdir()) if folder.is_dir()}
     sections = {
         "Recipes (+recipe=NAME, from ./recipes/ too, or +recipe=FILE.yaml)": {
             name: _summary(path) for name, path in _recipes().items()
         },
-        "Groups (GROUP=NAME)": {name: ", ".join(path.stem for path in paths) for name, paths in groups.items()},
+        "Groups (GROUP=NAME)": {name: ", ".join(choices) for name, choices in _groups().items()},
         "Common overrides": _COMMON,
     }
     lines = [usage]
@@ -67,6 +83,23 @@ def help_text(usage: str) -> str:
         width = max(map(len, rows))
         lines += ["", f"{title}:", *(f"  {name:{width}}  {text}".rstrip() for name, text in rows.items())]
     return "\n".join([*lines, "", "docs/configuration.md explains every key. --hydra-help lists Hydra's own options."])
+
+
+def _searches_elsewhere(arguments: Sequence[str]) -> bool:
+    return any(argument.lstrip("+").startswith(_SEARCH_OPTIONS) for argument in arguments)
+
+
+def _groups() -> dict[str, list[str]]:
+    folders = sorted(filter(Path.is_dir, CONF.iterdir()))
+    return {folder.name: sorted(path.stem for path in folder.glob("*.yaml")) for folder in folders}
+
+
+def _keys(section: Any, prefix: str = "") -> Iterator[tuple[str, bool]]:
+    """Each with whether it is a value, below which a mapping or list may have keys of its own."""
+    for field in fields(section):
+        yield prefix + field.name, not is_dataclass(field.type)
+        if is_dataclass(field.type):
+            yield from _keys(field.type, f"{prefix}{field.name}.")
 
 
 def _recipes() -> dict[str, Path]:

@@ -4,6 +4,7 @@ import difflib
 import math
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass
@@ -17,8 +18,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from app.cli.arguments import quoted
-from app.cli.catalogue import CONF, help_text, register
+from app.cli.arguments import is_sweep, quoted
+from app.cli.catalogue import CONF, help_text, register, require_known
 from app.config import Config
 from app.messages import UserError, first_line, printable
 from app.validation.run import validate
@@ -55,6 +56,7 @@ def run(command: Callable[[Config], Any], config_name: str, usage: str | None) -
 
     try:
         sys.argv[1:] = register(quoted(sys.argv[1:]))
+        require_known(sys.argv[1:])
         if config_name == "config":
             _require_room_for_hydra()
         hydra.main(config_path=str(CONF), config_name=config_name, version_base="1.3")(job)()
@@ -69,10 +71,16 @@ def run(command: Callable[[Config], Any], config_name: str, usage: str | None) -
 
 def _require_room_for_hydra() -> None:
     """It makes a folder for each job before the job can say anything, whatever `output_dir` is."""
-    key = "hydra.sweep.dir" if {"-m", "--multirun"} & set(sys.argv) else "hydra.run.dir"
-    chosen = any(argument.startswith((key, "--c", "-c", "--info")) for argument in sys.argv)
-    if not (chosen or os.access(".", os.W_OK) or os.access("outputs", os.W_OK)):
-        raise UserError(f"Cannot write to the working folder, {Path.cwd()}. Run from another, or add {key}=FOLDER.")
+    key, folder = ("hydra.sweep.dir", "multirun") if is_sweep(sys.argv) else ("hydra.run.dir", "outputs")
+    if any(argument.startswith((key, "hydra/", "--c", "-c", "--info", "--hydra")) for argument in sys.argv):
+        return
+    try:
+        Path(folder).mkdir(exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to {Path(folder).absolute()}: {error.strerror}. Run elsewhere, or add {key}=FOLDER."
+        ) from None
 
 
 def _separate_sweep_jobs(composed: DictConfig) -> None:

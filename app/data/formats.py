@@ -58,7 +58,7 @@ def _required(fields: Fields, column: str, config: DatasetConfig) -> Any:
     fix = f"Name the column with dataset.columns.{column}=NAME, or choose another kind with dataset="
     others = [kind for kind in _TELLTALE if kind is not config.kind]
     matching = [kind for kind in others if find(fields, *_USUAL_NAMES.get(_TELLTALE[kind], [_TELLTALE[kind]]))]
-    fix = f"Add dataset={matching[0]}" if matching else fix + " or ".join(others)
+    fix = f"Add dataset={matching[0]}" if matching else fix + "|".join(others)
     raise BadRecord(f"the record has no `{names[0]}`, only: {', '.join(fields):.200}. {fix}")
 
 

@@ -7,9 +7,9 @@ import pytest
 from hydra import compose, initialize_config_dir
 
 from app.cli.arguments import quoted
-from app.cli.catalogue import CONF, RECIPES, register
+from app.cli.catalogue import CONF, RECIPES, register, require_known
 from app.messages import UserError
-from tests.helpers import configure, environment
+from tests.helpers import configure, environment, run
 
 
 @pytest.mark.parametrize(
@@ -42,6 +42,20 @@ def test_lists_and_sweeps_keep_their_commas():
     assert quoted(["-m", "dataset.eval_split=train[:1%],null"])[1] == "dataset.eval_split='train[:1%]',null"
     untouched = ["--multirun", "optimizer.lr=interval(0,1)", "dataset.split='train[1:]'", "~a.b", "--config-path=/é"]
     assert quoted(untouched) == untouched
+
+
+def test_a_misspelt_name_gets_the_right_one():
+    with pytest.raises(UserError, match="no key train.epoch. Did you mean train.epochs"):
+        require_known(["train.epoch=2"])
+    with pytest.raises(UserError, match="no dataset chats. Known are alpaca, chat"):
+        require_known(["dataset=chat,chats"])
+    require_known(["collator=thd,bshd", "dataset.blend.a.weight=2", "optimizer.betas.0=0.5", "hydra.run.dir=x", "-m"])
+    assert register(["recipe=qwen_thd"]) == ["+recipe=qwen_thd"]
+
+
+def test_an_unwritable_working_folder_is_a_message(tmp_path):
+    (tmp_path / "outputs").touch()
+    assert "add hydra.run.dir=FOLDER" in run("train", cwd=tmp_path, fails=True).stderr
 
 
 def test_own_recipes_come_from_the_working_folder_or_a_file(tmp_path, monkeypatch, capsys):
