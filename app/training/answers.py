@@ -41,7 +41,8 @@ class Answers:
                 start, end = min(max(len(sample) // 2, 1), _TEXT_PROMPT_TOKENS), len(sample)
             self._prompts.append(sample.input_ids[:start].tolist())
             self._limits.append(min(_ANSWER_TOKENS, context - start))
-            prompt = tokenizer.decode(self._prompts[-1])[-_PROMPT_CHARACTERS:]
+            prompt = tokenizer.decode(self._prompts[-1])
+            prompt = "…" * (len(prompt) > _PROMPT_CHARACTERS) + prompt[-_PROMPT_CHARACTERS:]
             expected = tokenizer.decode(sample.input_ids[start:end][:_ANSWER_TOKENS].tolist())
             self._texts.append({"prompt": prompt, "expected": expected})
 
