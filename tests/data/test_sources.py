@@ -84,7 +84,7 @@ def test_semicolons_are_named_and_then_read(tmp_path):
         ("d.csv", table(",") + "a,b,c\n", "d.csv:5: the row has 3 cells"),
         ("d.csv", table(",") + 'a,"b\nc,d\n', "d.csv:5: not valid CSV"),
         ("d.csv", table(",").encode("cp1252"), "not UTF-8"),
-        ("d.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "Could not read"),
+        ("d.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "Could not read"),
         ("d.parquet", "PAR1", "Could not read"),
         ("d.xlsx", "x", "unknown file type"),
     ],
