@@ -20,7 +20,7 @@ from app.messages import UserError, first_line
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # the magic, the version, the type's code, sequences, documents + 1
 _TYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}
-_SUFFIXES = (".bin", ".idx", ".npy")
+TOKEN_SUFFIXES = (".bin", ".idx", ".npy")
 
 
 @dataclass(frozen=True)
@@ -70,11 +70,11 @@ def find_token_files(name: str) -> list[Path]:
     """The files of tokens that a prefix, either file's name, a folder or a glob stands for."""
     path = Path(name).expanduser()
     if path.is_dir():
-        found = [file for file in path.rglob("*") if file.suffix in _SUFFIXES]
+        found = [file for file in path.rglob("*") if file.suffix in TOKEN_SUFFIXES]
     else:
-        candidates = [str(path), *(f"{path}{suffix}" for suffix in _SUFFIXES)]
+        candidates = [str(path), *(f"{path}{suffix}" for suffix in TOKEN_SUFFIXES)]
         names = [name for name in candidates if Path(name).is_file()] or glob.glob(str(path), recursive=True)
-        found = [Path(name) for name in names if name.endswith(_SUFFIXES)]
+        found = [Path(name) for name in names if name.endswith(TOKEN_SUFFIXES)]
     return sorted({file.with_suffix(".bin") if file.suffix == ".idx" else file for file in found})
 
 

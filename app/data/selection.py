@@ -10,7 +10,7 @@ from omegaconf.errors import OmegaConfBaseException
 from app.config import Columns, DatasetConfig, DatasetKind, Overlong
 from app.data.splits import Split
 from app.messages import UserError, first_line
-from app.validation.dataset import validate_dataset
+from app.validation.dataset import RAW_KINDS, validate_dataset
 
 # One export has one template, and one set of rows has one length limit.
 _WHOLE_RUN_KEYS = (
@@ -83,7 +83,7 @@ def _entry(base: DatasetConfig, group: str, name: str, entry: Any) -> Wanted:
 
     if "kind" in entry and typed.kind is not base.kind:
         base = replace(base, columns=Columns())
-        raw = typed.kind in (DatasetKind.text, DatasetKind.indexed)
+        raw = typed.kind in RAW_KINDS
         if base.overlong is (Overlong.drop if raw else Overlong.split):  # as the kinds' own groups set it
             base = replace(base, overlong=Overlong.split if raw else Overlong.drop)
     if "path" in entry:

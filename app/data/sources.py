@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from app.config import DatasetConfig, DatasetKind
 from app.data.files import FORMATS, PLAIN_TEXT, file_format, read_rows
-from app.data.indexed import find_token_files, open_token_files
+from app.data.indexed import TOKEN_SUFFIXES, find_token_files, open_token_files
 from app.data.rows import Row, table_row
 from app.messages import UserError, first_line, warn
 
@@ -134,7 +134,7 @@ def _path(config: DatasetConfig) -> Path:
 
 
 def _is_hub(path: Path, name: str) -> bool:
-    is_file = file_format(name) or name.endswith((".bin", ".idx", ".npy"))
+    is_file = file_format(name) or name.endswith(TOKEN_SUFFIXES)
     return _has_card(path) or (not path.exists() and _HUB_ID.fullmatch(name) is not None and not is_file)
 
 
@@ -157,7 +157,7 @@ def _has_card(path: Path) -> bool:
 def _data_files(path: Path, name: str, kind: DatasetKind) -> list[Path]:
     formats = (*FORMATS, *PLAIN_TEXT) if kind is DatasetKind.text else FORMATS
     if path.is_file():
-        if path.suffix in (".bin", ".idx", ".npy"):
+        if path.suffix in TOKEN_SUFFIXES:
             raise UserError(f"{name} is a file of tokens. Add dataset=indexed.")
         return [path]
     pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)

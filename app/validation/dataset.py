@@ -5,7 +5,7 @@ from app.messages import UserError
 from app.validation.keys import check_least, first_changed
 
 _DATASET_LEAST = {"max_length": 2, "max_records": 1, "shuffle_seed": 0, "workers": 1, "shuffle_buffer": 1}
-_RAW = (DatasetKind.text, DatasetKind.indexed)
+RAW_KINDS = (DatasetKind.text, DatasetKind.indexed)
 _COLUMNS_OF_KIND = {
     DatasetKind.chat: {"messages", "tools", "system"},
     DatasetKind.prompt_completion: {"prompt", "completion", "tools", "system"},
@@ -48,7 +48,7 @@ def _check_kind(dataset: DatasetConfig) -> None:
         key := first_changed(dataset, "token_type", "plain_text", "markers.assistant")
     ):
         raise UserError(f"dataset.{key} is for data that is tokenized already. Add dataset=indexed.")
-    if kind not in _RAW and (dataset.concatenate or dataset.overlong is Overlong.split):
+    if kind not in RAW_KINDS and (dataset.concatenate or dataset.overlong is Overlong.split):
         key = "concatenate=false" if dataset.concatenate else "overlong=drop"
         raise UserError(f"Only plain text can be split or joined, and these are {kind} records. Add dataset.{key}.")
     plain = kind is DatasetKind.text or dataset.plain_text or dataset.token_type is not None
