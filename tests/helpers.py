@@ -231,8 +231,11 @@ def configure(*overrides):
 
 
 def train(out, *overrides):
+    return train_config(configure(f"output_dir={out}", *(word for text in overrides for word in str(text).split())))
+
+
+def train_config(config):
     """A job that this process launches, which saves its imports. A lone rank is this process too."""
-    config = configure(f"output_dir={out}", *(word for text in overrides for word in str(text).split()))
     if (config.parallel.dp or 1) * config.parallel.cp > 1:
         return run_job(config)
 

@@ -1,0 +1,25 @@
+"""The order of a run's steps, in a form that depends on no internal numbering."""
+
+import itertools
+import zlib
+
+import numpy as np
+
+from app.batching.steps import BatchSettings, all_steps
+from app.model.loading import load_data
+from tests.helpers import configure
+
+
+def write_long_corpus(path):
+    """1,100,000 records of two tokens, which is past the size at which an epoch is arranged in windows."""
+    (np.arange(2_200_000) * 7919 % 491).astype("<u2").tofile(path)
+
+
+def step_order(overrides, count):
+    """For each of the first steps: its epoch, its number of samples and a checksum of their tokens."""
+    config = configure("model.name_or_path=base", *overrides.split())
+    found = []
+    for step in itertools.islice(all_steps(load_data(config)[1], BatchSettings.of(config)), count):
+        tokens = b"".join(step.corpus.sample(index).input_ids.astype("<i4").tobytes() for index in step.samples)
+        found.append(f"{step.after.epoch} {len(step.samples)} {zlib.crc32(tokens):08x}")
+    return found
