@@ -1,5 +1,6 @@
-"""Overrides as people type them, in the quotes that Hydra's grammar wants."""
+"""A command line as people type it, in the order and the quotes that Hydra wants."""
 
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -8,7 +9,20 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 _OVERRIDE = re.compile(r"(\+{0,2}[\w.@/-]+=)(.+)", re.S)
+_FLAGS_WITH_VALUE = {"-c", "--cfg", "-p", "--package", "--experimental-rerun"}
+_FLAGS_WITH_VALUE |= {"-cp", "--config-path", "-cn", "--config-name", "-cd", "--config-dir"}
 _SWEEP_FUNCTION = re.compile(r"(choice|range|interval|glob|tag|sort|shuffle|int|float|str|bool)\(")
+
+
+def flags_last(arguments: Sequence[str]) -> list[str]:
+    """Hydra's parser takes the overrides as one unbroken run, so a flag among them would end it."""
+    overrides: list[str] = []
+    flags: list[str] = []
+    for before, argument in itertools.pairwise(["", *arguments]):
+        # --info may come without its value, which never looks like an override.
+        is_value = before in _FLAGS_WITH_VALUE or (before in ("-i", "--info") and argument.replace("-", "").isalpha())
+        (flags if argument.startswith("-") or is_value else overrides).append(argument)
+    return overrides + flags
 
 
 def quoted(arguments: Sequence[str]) -> list[str]:

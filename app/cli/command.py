@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -18,7 +18,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from app.cli.arguments import is_sweep, quoted
+from app.cli.arguments import flags_last, is_sweep, quoted
 from app.cli.catalogue import CONF, help_text, register, require_known
 from app.config import Config
 from app.messages import UserError, first_line, printable
@@ -34,6 +34,13 @@ def to_config(composed: DictConfig) -> Config:
         raise UserError(_describe(error)) from None
     validate(config)
     return config
+
+
+def for_hydra(arguments: Sequence[str]) -> list[str]:
+    """The command line in the form that Hydra parses. A name that Hydra would not find is refused here."""
+    ready = register(quoted(flags_last(arguments)))
+    require_known(ready)
+    return ready
 
 
 def run(command: Callable[[Config], Any], config_name: str, usage: str | None) -> None:
@@ -55,8 +62,7 @@ def run(command: Callable[[Config], Any], config_name: str, usage: str | None) -
             return math.nan  # which a sweeper takes for a failed trial
 
     try:
-        sys.argv[1:] = register(quoted(sys.argv[1:]))
-        require_known(sys.argv[1:])
+        sys.argv[1:] = for_hydra(sys.argv[1:])
         if config_name == "config":
             _require_room_for_hydra()
         hydra.main(config_path=str(CONF), config_name=config_name, version_base="1.3")(job)()

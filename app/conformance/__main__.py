@@ -7,13 +7,17 @@ from app.conformance.check import check_template, published_facts
 from app.messages import say
 
 
-def main() -> None:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m app.conformance", description="Check the masks of each *.jinja chat template in a folder."
     )
     parser.add_argument("folder", type=Path)
     parser.add_argument("--most-refused", type=int, metavar="N", help="fail if more than N templates are refused")
-    arguments = parser.parse_args()
+    return parser
+
+
+def main() -> None:
+    arguments = build_parser().parse_args()
     paths = sorted(arguments.folder.glob("*.jinja"))
     if not paths:
         sys.exit(f"Error: {arguments.folder} holds no *.jinja file.")

@@ -5,8 +5,9 @@ import sys
 
 import pytest
 from hydra import compose, initialize_config_dir
+from hydra._internal.utils import get_args_parser
 
-from app.cli.arguments import quoted
+from app.cli.arguments import flags_last, quoted
 from app.cli.catalogue import CONF, RECIPES, register, require_known
 from app.messages import UserError
 from tests.helpers import configure, environment, run
@@ -42,6 +43,16 @@ def test_lists_and_sweeps_keep_their_commas():
     assert quoted(["-m", "dataset.eval_split=train[:1%],null"])[1] == "dataset.eval_split='train[:1%]',null"
     untouched = ["--multirun", "optimizer.lr=interval(0,1)", "dataset.split='train[1:]'", "~a.b", "--config-path=/é"]
     assert quoted(untouched) == untouched
+
+
+@pytest.mark.parametrize(
+    "flag", ["-m", "--multirun", "--cfg job", "--cfg=job", "-cd a=b", "--info", "-i defaults-tree"]
+)
+@pytest.mark.parametrize("place", range(3))
+def test_a_flag_may_stand_anywhere(flag, place):
+    overrides, parse = ["a=1", "~b"], get_args_parser().parse_args
+    typed = [*overrides[:place], *flag.split(), *overrides[place:]]
+    assert parse(flags_last(typed)) == parse([*overrides, *flag.split()])
 
 
 def test_a_misspelt_name_gets_the_right_one():
