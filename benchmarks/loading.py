@@ -12,11 +12,11 @@ from transformers import AutoTokenizer
 from app.batching.steps import BatchSettings
 from app.config import Config, ModelConfig, ParallelConfig
 from app.model.vocabulary import NewTokens
-from app.training.checkpoints import Progress, Run
 from app.training.engine import Engine
 from app.training.export import Exporter
 from app.training.identity import Identity
 from app.training.launch import launch
+from app.training.manifest import Progress, Run
 from app.training.mesh import Mesh
 from app.training.optimizer import build_optimizer, update
 from app.training.outputs import Outputs

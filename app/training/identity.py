@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,18 @@ from app.model.loading import saved_config
 
 Facts = dict[str, Any]
 
-WEIGHTS = "the model's weights"
 _INCIDENTAL = {"transformers_version", "_name_or_path", "_commit_hash"}
+
+
+class Digest(StrEnum):
+    """The facts that are known only by a checksum. The values are keys in checkpoint.json, so they never change."""
+
+    weights = "the model's weights"
+    vocabulary = "the tokenizer's vocabulary"
+    trained_tokens = "the tokens that lora.train_tokens trains"
+    data_files = "the contents of the data set's files"
+    chat_template = "the chat template"
+    tokenizer = "the tokenizer's rules"
 
 
 @dataclass(frozen=True)
@@ -47,9 +58,9 @@ class Identity:
         """`rows` are the tokens whose embeddings train beside an adapter."""
         lora, architecture = config.lora, saved_config(config.model) | config.model.config
         model = {
-            WEIGHTS: _digest(file_digests(weights)),
-            "the tokenizer's vocabulary": _digest(sorted(tokenizer.get_vocab().items())),
-            "the tokens that lora.train_tokens trains": _digest(rows),
+            Digest.weights: _digest(file_digests(weights)),
+            Digest.vocabulary: _digest(sorted(tokenizer.get_vocab().items())),
+            Digest.trained_tokens: _digest(rows),
             "model.random_init": config.model.random_init,
             "objective.name": config.objective.name,
             "lora.rank": lora.rank,
@@ -57,14 +68,14 @@ class Identity:
             "lora.targets": lora.targets and sorted(lora.targets),
         }
         sources: Facts = {
-            "the contents of the data set's files": _digest([part.fingerprint for part in data.train.parts]),
-            "the chat template": _digest(tokenizer.chat_template),
-            "the tokenizer's rules": _digest([tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map]),
+            Digest.data_files: _digest([part.fingerprint for part in data.train.parts]),
+            Digest.chat_template: _digest(tokenizer.chat_template),
+            Digest.tokenizer: _digest([tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map]),
         }
         sources |= _flat("dataset", {k: v for k, v in asdict(config.dataset).items() if k not in NOT_IN_KEY})
         tokens, shards = data.train.digest, []
         if data.stream is not None:  # whose tokens are not known, and which may need to skip what it meets
-            del sources["dataset.skip_bad_records"], sources["the contents of the data set's files"]
+            del sources["dataset.skip_bad_records"], sources[Digest.data_files]
             sources["dataset.blend"] = {
                 name: {key: value for key, value in entry.items() if key not in (*NOT_IN_KEY, "skip_bad_records")}
                 for name, entry in config.dataset.blend.items()

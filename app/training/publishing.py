@@ -7,11 +7,11 @@ from pathlib import Path
 from app.messages import say
 from app.report.card import model_card
 from app.report.metrics import read_metrics
-from app.training.checkpoints import Progress
 from app.training.durable import published
 from app.training.engine import Engine
 from app.training.export import Exporter
 from app.training.job import Job
+from app.training.manifest import Progress
 from app.training.resume import Plan
 from app.training.state import State
 

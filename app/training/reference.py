@@ -20,7 +20,7 @@ from app.data.corpus import Corpus
 from app.data.store import default_cache
 from app.messages import say, warn
 from app.training.engine import Engine, held_out_steps
-from app.training.identity import WEIGHTS
+from app.training.identity import Digest
 from app.training.job import Job
 from app.training.mesh import evaluating
 from app.training.objectives import Preference, log_probabilities
@@ -90,8 +90,8 @@ def _complete(
 
 def _cache(job: Job, plan: Plan, corpus: Corpus) -> Path:
     config, identity = job.config, plan.run.identity
-    facts = [identity.model[WEIGHTS], identity.architecture, job.tokens.added, corpus.digest, config.train.precision]
-    facts.append(config.train.seed if config.model.random_init else None)
+    facts = [identity.model[Digest.weights], identity.architecture, job.tokens.added, corpus.digest]
+    facts += [config.train.precision, config.train.seed if config.model.random_init else None]
     if config.train.precision is Precision.bf16:  # where the layout's rounding would show in the rewards
         layout = [config.parallel.dp, config.parallel.cp, config.parallel.shard, config.lora.rank is None]
         facts += [layout, asdict(config.collator), asdict(plan.run.batches), torch.cuda.is_available()]

@@ -10,9 +10,10 @@ from app.config import Config
 from app.data.corpus import Corpus
 from app.data.shards import SKIP_FIX
 from app.messages import UserError, say, warn
-from app.training.checkpoints import Checkpoint, Damaged, Progress, Run, folder_of, newest_first
+from app.training.checkpoints import folder_of, newest_first, verify
 from app.training.durable import set_aside
-from app.training.identity import Identity, changes
+from app.training.identity import Digest, Identity, changes
+from app.training.manifest import Checkpoint, Damaged, Progress, Run, read_manifest
 from app.training.outputs import Outputs
 
 _BATCH_KEYS = {
@@ -80,8 +81,8 @@ def _newest_whole(root: Path) -> tuple[Checkpoint | None, list[Path]]:
 
 def _whole(folder: Path) -> Checkpoint | None:
     try:
-        checkpoint = Checkpoint.read(folder)
-        checkpoint.verify()
+        checkpoint = read_manifest(folder)
+        verify(checkpoint)
     except Damaged as error:
         warn(f"The checkpoint {folder} is damaged, and is passed over: {error}.")
         return None
@@ -100,7 +101,7 @@ def _require_same_run(start: Checkpoint, new: Identity, batches: BatchSettings, 
             different += causes or ["the data set's tokens"]
         else:
             # Another version of tokenizers may write the same rules otherwise.
-            different += [cause for cause in causes if cause != "the tokenizer's rules"]
+            different += [cause for cause in causes if cause != Digest.tokenizer]
     different += [f"the new or changed shard {shard}" for shard in sorted({*new.shards} - {*old.shards})[:3]]
     if new.held_out != old.held_out and keep_best and start.progress.best_step is not None:
         different.append("the held-out data, by which checkpoint.keep_best compares")

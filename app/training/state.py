@@ -15,9 +15,10 @@ from torch.distributed.tensor import DTensor
 
 from app.config import CheckpointConfig
 from app.messages import UserError, warn
-from app.training.checkpoints import Checkpoint, Progress, describe, prune
+from app.training.checkpoints import describe, prune
 from app.training.durable import partial_of, published, sync
 from app.training.failures import disk_error
+from app.training.manifest import Checkpoint, Progress, write_manifest
 from app.training.mesh import Mesh
 from app.training.resume import Plan
 
@@ -138,7 +139,8 @@ class Saver:
                 dist.all_gather_object(parts, parts[0], group=self._group)
             if main:
                 sync(plan.outputs.metrics)  # which must reach at least as far as the checkpoint
-                Checkpoint(partial, plan.run, progress, {k: v for part in parts for k, v in part.items()}).write()
+                files = {name: facts for part in parts for name, facts in part.items()}
+                write_manifest(Checkpoint(partial, plan.run, progress, files))
         if main:
             try:
                 prune(folder.parent, self._config.keep, progress.best_step)

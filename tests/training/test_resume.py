@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 
 from app.data.store import Chunk, open_store
 from app.messages import UserError
-from app.training.checkpoints import MANIFEST
 from app.training.job import identify, prepare_job
+from app.training.manifest import MANIFEST
 from app.training.outputs import Outputs
 from app.training.resume import plan_run
 from tests.helpers import (
@@ -169,6 +169,22 @@ def test_a_later_format_or_no_whole_checkpoint_is_refused(stopped, qwen):
     path.write_text("")
     with pytest.raises(UserError, match="No checkpoint is whole"):
         plan(stopped, f"model.name_or_path={qwen}")
+
+
+def test_an_unknown_field_is_named_and_a_missing_one_is_damage(stopped, qwen, capsys):
+    [path] = stopped.glob(f"checkpoints/*[0-9]/{MANIFEST}")
+    saved = json.loads(path.read_text())
+    saved["note"] = saved["progress"]["position"]["lap"] = saved["run"]["identity"]["host"] = 1
+    path.write_text(json.dumps(saved))
+    assert plan(stopped, f"model.name_or_path={qwen}").progress.step == saved["progress"]["step"]
+    said = capsys.readouterr().err
+    assert "progress.position.lap, run.identity.host, note." in said and "damaged" not in said
+
+    del saved["progress"]["position"]["window"]
+    path.write_text(json.dumps(saved))
+    with pytest.raises(UserError, match="No checkpoint is whole"):
+        plan(stopped, f"model.name_or_path={qwen}")
+    assert "lacks the field 'window'" in capsys.readouterr().err
 
 
 def test_the_best_checkpoint_outlasts_pruning_and_is_exported(tmp_path, qwen):
