@@ -1,6 +1,6 @@
 """Where this process stands in a run: on which machine, and whether another launcher has made it a rank."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -42,6 +42,12 @@ class Place:
             "MASTER_PORT": self.port,
         }
         return {name: str(value) for name, value in variables.items()}
+
+
+def use_expandable_segments(environment: MutableMapping[str, str]) -> None:
+    """Micro-batches differ in size, which fragments CUDA's default allocator. Call this before importing torch."""
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(environment):
+        environment["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
 
 
 def locate(parallel: ParallelConfig, environment: Mapping[str, str]) -> Place:

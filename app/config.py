@@ -192,11 +192,16 @@ class DatasetConfig:
 @dataclass
 class CollatorConfig:
     layout: Layout = Layout.thd
-    max_tokens: int = DEFAULT_ROW_TOKENS
+    max_tokens: int | None = None
     share_prefixes: bool = True
     padding_side: Side = Side.right
     pad_to_length: int | None = None
     pad_to_multiple: int = 1
+
+    @property
+    def budget(self) -> int:
+        """`max_tokens` or, where no other value has been chosen for it, the row length of `packed`."""
+        return self.max_tokens or DEFAULT_ROW_TOKENS
 
 
 @dataclass
@@ -249,8 +254,9 @@ class TrainConfig:
     seed: int = 0
     shuffle: bool = True
     precision: Precision = Precision.auto
-    activation_checkpointing: bool = False
-    compile: bool = False
+    activation_checkpointing: bool | None = None
+    compile: bool | None = None
+    device_memory: float | None = None
     eval_every: int | None = None
     show_answers: int = 1
     dry_run: bool = False

@@ -1,11 +1,13 @@
 """python -m app.train [+recipe=NAME] [overrides] [--multirun]"""
 
+import os
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
 from app.cli import command
+from app.cluster import use_expandable_segments
 from app.config import Config
 from app.report.sweep import Sweep
 from app.validation.run import validate_training
@@ -14,6 +16,7 @@ from app.validation.run import validate_training
 def main(config: Config, sweep: Sweep) -> float | None:
     """Returns the last held-out loss, for a sweeper to minimise."""
     validate_training(config)
+    use_expandable_segments(os.environ)
     from app.training.start import run_job  # imports torch, which a mistake in the config need not wait for
 
     hydra = HydraConfig.get()

@@ -1,7 +1,5 @@
 """python -m benchmarks.layouts: the dry run's estimates for large layouts, as the manual's table has them."""
 
-from dataclasses import replace
-
 from app.config import Config, LoraConfig, ModelConfig, ParallelConfig, Precision, TrainConfig
 from app.model.building import adapt
 from app.model.loading import empty_model
@@ -45,12 +43,13 @@ def table() -> list[str]:
         config = Config(
             lora=LoraConfig(rank=16 if "LoRA" in settings else None),
             parallel=ParallelConfig(gpus // cp, cp, "shard" in settings, "within" in settings),
-            train=replace(TrainConfig(), precision=Precision.bf16, activation_checkpointing="recompute" in settings),
+            train=TrainConfig(precision=Precision.bf16),
         )
         model = empty_model(ModelConfig(name), config_of(SHAPES[name]))
         adapt(model, config, NewTokens())
         footprint, load = Footprint(model, config, max(gpus // GPUS_IN_A_MACHINE, 1), "cuda"), one_document(tokens, cp)
-        sizes = (f"{sum(parts(load).values()) / 2**30:.0f}" for parts in (footprint.memory, footprint.traffic))
+        estimates = footprint.memory(load, recompute="recompute" in settings), footprint.traffic(load)
+        sizes = (f"{sum(parts.values()) / 2**30:.0f}" for parts in estimates)
         cells = [name, f"{tokens // 1024}k", gpus, cp, ", ".join(settings.split()), *sizes]
         lines.append(f"| {' | '.join(map(str, cells))} |")
     return lines

@@ -12,12 +12,12 @@ from transformers import AutoTokenizer
 from app.batching.steps import BatchSettings
 from app.config import Config, ModelConfig, ParallelConfig
 from app.model.vocabulary import NewTokens
+from app.parallel.mesh import Mesh
 from app.training.engine import Engine
 from app.training.export import Exporter
 from app.training.identity import Identity
 from app.training.launch import launch
 from app.training.manifest import Progress, Run
-from app.training.mesh import Mesh
 from app.training.optimizer import build_optimizer, update
 from app.training.outputs import Outputs
 from app.training.rank import run_rank
@@ -55,7 +55,9 @@ def pauses(engine: Engine, config: Config, outputs: Outputs) -> dict[str, float]
     sum(parameter.sum() for parameter in model.parameters()).backward()
     update(optimizer, 0)
     outputs.metrics.touch()
-    plan = Plan(outputs, Run("", 4, BatchSettings(), Identity({}, {}, "", {}, "", "", {})), Progress())
+    plan = Plan(
+        outputs, Run("", 4, BatchSettings(), Identity({}, {}, "", {}, "", "", {})), Progress(), engine.execution
+    )
     seconds = {}
     with Saver(State(model, optimizer, engine.mesh), plan, replace(config.checkpoint, keep=1), engine.mesh, False) as s:
         for step, background in enumerate((False, False, True, True), start=1):

@@ -21,8 +21,8 @@ from app.cli.catalogue import CONF, register
 from app.cli.command import to_config
 from app.config import DatasetConfig
 from app.data.prepare import prepare_data
+from app.parallel.mesh import Mesh
 from app.training import loop
-from app.training.mesh import Mesh
 from app.training.start import run_job
 
 ROOT = Path(__file__).parents[1]
@@ -188,7 +188,7 @@ def reference_spans(model, corpus):
 def whole_step(engine, corpus, settings):
     """The figures of a corpus that makes one step. Leaves its gradient on the model."""
     [work] = engine.prefetched(epoch_steps(corpus, settings, 1))
-    return engine.figures(engine.backward(work))
+    return engine.backward(work)
 
 
 def pairs(corpus, indices=None):

@@ -36,7 +36,7 @@ class Batcher:
 
     def assign(self, step: Step) -> Assignment:
         """A pair's loss needs both of its sides, so here it counts as one sample, known by its chosen side."""
-        corpus, layout, budget = step.corpus, self.collator.layout, self.collator.max_tokens
+        corpus, layout, budget = step.corpus, self.collator.layout, self.collator.budget
         sides = np.array(step.samples).reshape(-1, 2 if corpus.paired else 1)
         ids = sides[:, 0]
         lineup = apart = Lineup.apart(ids, corpus.lengths[sides].sum(axis=1), corpus.supervised[sides].sum(axis=1))
@@ -86,10 +86,10 @@ class Batcher:
 
     def _flat(self, lineup: Lineup) -> Sequence[Groups]:
         shares = across_ranks(lineup, self.costs, self.dp)
-        ranks = [even_rows(share, self.collator.max_tokens) for share in shares]
+        ranks = [even_rows(share, self.collator.budget) for share in shares]
         rounds = max(map(len, ranks))
         return [
-            rows if len(rows) == rounds else even_rows(share, self.collator.max_tokens, at_least=rounds)
+            rows if len(rows) == rounds else even_rows(share, self.collator.budget, at_least=rounds)
             for rows, share in zip(ranks, shares, strict=True)
         ]
 

@@ -69,7 +69,7 @@ def collate(samples: Sequence[Sample], collator: CollatorConfig, cp: int, pad_id
         slots = [bshd_width(int(added.max(initial=2)), collator, cp)] * rows
     else:
         # Documents are not padded for CP, which takes any length. Each rank needs only a token or two.
-        width = collator.max_tokens if collator.layout is Layout.packed else max(added.sum(), 2 * cp)
+        width = collator.budget if collator.layout is Layout.packed else max(added.sum(), 2 * cp)
         rows, slots = 1, [*added, width - added.sum()] if width > added.sum() else [*added]
 
     bounds = np.cumsum([0, *slots])

@@ -70,7 +70,7 @@ class BatchSettings:
         row = train.row_tokens
         if row is None and train.batch_tokens is not None and train.bucket_records is None:
             if config.collator.layout is Layout.packed:
-                row = config.collator.max_tokens
+                row = config.collator.budget
             elif (
                 train.shuffle
                 and train.batch_tokens % DEFAULT_ROW_TOKENS == 0

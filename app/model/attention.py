@@ -1,28 +1,19 @@
 """The attention function that runs a plan, registered with transformers. No model file is patched."""
 
-import functools
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from transformers import AttentionInterface
 
-from app.batching.microbatch import AttentionPlan, Exchange
-from app.model.kernels import Scoring, attend_segments, attend_varlen, varlen_obstacle
+from app.batching.attention_plan import AttentionPlan
+from app.model.kernels import Kernel, Varlen, segment_kernels, varlen_obstacle
+from app.model.precision import autocast
+from app.model.segment_attention import Scoring, attend_segment
+from app.model.shared_keys import AllToAll, SharedKeyAttention
 
 PLANNED = "spanloom"
-
-# Attention's own results are kept, so that the backward pass repeats only the gathering of K and V.
-_KEPT = [
-    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
-    torch.ops.aten._scaled_dot_product_efficient_attention.default,
-    torch.ops.torch_attn._varlen_attn.default,
-]
-_KEPT_KEYS = 2
 
 
 class PlanDropped(Exception):
@@ -40,9 +31,8 @@ class Observed:
 @dataclass(frozen=True)
 class PlanContext:
     plan: AttentionPlan
-    cp_group: dist.ProcessGroup | None
-    layers_recompute: bool
-    """Whether activation checkpointing already discards what a layer computes."""
+    all_to_all: AllToAll | None
+    """Needed only under context parallelism."""
     observed: Observed
 
 
@@ -66,59 +56,37 @@ def planned_attention(
     if spanloom is None:
         raise PlanDropped
     rows, heads, width, dim = query.shape
-    device = query.device.type
-    # Under autocast, q and k leave RoPE in fp32 while v is already bf16.
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
-    q, k, v = (tensor.transpose(1, 2).flatten(0, 1).to(dtype) for tensor in (query, key, value))
     scoring = Scoring(dim**-0.5 if scaling is None else scaling, sliding_window, softcap, s_aux, dropout)
     spanloom.observed.windows.add(sliding_window)
 
-    # Gathered keys are rebuilt in the backward pass, unless they are hardly more than the rank's own.
-    few_keys = spanloom.plan.exchange is None and sum(spanloom.plan.key_lengths) <= _KEPT_KEYS * len(q)
-    if few_keys or spanloom.layers_recompute or not torch.is_grad_enabled():
-        output = _attend(q, k, v, spanloom, scoring)
-    else:
-        keep = functools.partial(create_selective_checkpoint_contexts, _KEPT)
-        output = checkpoint(_attend, q, k, v, spanloom, scoring, use_reentrant=False, context_fn=keep)
-    return output.reshape(rows, width, heads, -1), None
+    # Some models leave q and k in fp32 beside a bf16 v. The CPU's kernel is slower in bf16 than in fp32.
+    dtype = torch.float32 if query.is_cpu else value.dtype
+    q, k, v = (tensor.transpose(1, 2).flatten(0, 1).to(dtype) for tensor in (query, key, value))
+    varlen = False
+    if not query.is_cpu:
+        obstacle = varlen_obstacle(q, v, spanloom.plan, scoring)
+        varlen = obstacle is None
+        if obstacle is not None:
+            spanloom.observed.obstacles.add(obstacle)
+    with autocast(query.device, bf16=False):
+        output = attend(q, k, v, spanloom, scoring, varlen)
+    return output.to(value.dtype).reshape(rows, width, heads, -1), None
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, context: PlanContext, scoring: Scoring) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, context: PlanContext, scoring: Scoring, varlen: bool) -> Tensor:
+    """Over [tokens, heads, dim], with the CUDA kernel or else a segment at a time."""
     plan = context.plan
-    if plan.key_index is not None:
-        both = torch.cat([key, value], dim=-1)
-        if plan.exchange is not None:
-            sent = both.index_select(0, plan.exchange.send_index)
-            both = torch.cat([both, _AllToAll.apply(sent, plan.exchange, context.cp_group)])
-        key, value = both.index_select(0, plan.key_index).split([key.shape[-1], value.shape[-1]], dim=-1)
-    if query.is_cuda:
-        obstacle = varlen_obstacle(query, value, plan, scoring)
-        if obstacle is None:
-            return attend_varlen(query, key, value, plan, scoring)
-        context.observed.obstacles.add(obstacle)
-    return attend_segments(query, key, value, plan, scoring)
-
-
-class _AllToAll(torch.autograd.Function):
-    """Keys and values go to the ranks that need them, and their gradients come back the same way.
-
-    `all_to_all_single` takes unequal shares, and is the same call on gloo and NCCL in every supported torch.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, sent: Tensor, exchange: Exchange, group: dist.ProcessGroup) -> Tensor:
-        ctx.exchange, ctx.group = exchange, group
-        return _all_to_all(sent, exchange.send_counts, exchange.receive_counts, group)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _all_to_all(grad, ctx.exchange.receive_counts, ctx.exchange.send_counts, ctx.group), None, None
-
-
-def _all_to_all(sent: Tensor, sends: Sequence[int], receives: Sequence[int], group: dist.ProcessGroup) -> Tensor:
-    received = sent.new_empty(sum(receives), *sent.shape[1:])
-    dist.all_to_all_single(received, sent.contiguous(), list(receives), list(sends), group=group)
-    return received
+    if plan.self_contained and varlen:
+        [call] = plan.calls
+        return Varlen(call, scoring).forward(query, key, value)[0]
+    if plan.self_contained:
+        # One split, since the gradient of each separate slice would be as large as the whole row.
+        segments = zip(*(tensor.split(list(plan.query_lengths)) for tensor in (query, key, value)), strict=True)
+        return torch.cat([attend_segment(q, k, v, None, scoring) for q, k, v in segments])
+    kernels: list[Kernel] = (
+        [Varlen(call, scoring) for call in plan.calls] if varlen else segment_kernels(query, value, plan, scoring)
+    )
+    return SharedKeyAttention.apply(query, key, value, scoring.sinks, kernels, plan.exchange, context.all_to_all)
 
 
 AttentionInterface.register(PLANNED, planned_attention)

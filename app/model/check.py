@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from app.batching.batcher import Batcher
-from app.batching.microbatch import MicroBatch
 from app.batching.prefixes import MIN_SHARE
 from app.config import Side
 from app.data.sample import Sample
@@ -38,10 +37,10 @@ def check_at_start(
     cp_rank: int,
     longest: int,
     total: Callable[[Tensor], Tensor],
-) -> MicroBatch:
+) -> None:
     """Raise UserError unless the scorer gives the stock model's losses. `total` sums over all ranks.
 
-    Every rank calls this, with the scorer in evaluation mode, and gets its share of the documents back.
+    Every rank calls this, with the scorer in evaluation mode.
     """
     device = scorer.model.device
     collator = replace(batcher.collator, max_tokens=sum(map(len, documents)) + 2 * batcher.cp + 3, pad_to_length=None)
@@ -83,7 +82,6 @@ def check_at_start(
         raise UserError(f"The check at start failed for {name} in this layout: {problem}. {fix}")
     if route.planned_attention:
         _check_layers(scorer, name, longest)
-    return batch
 
 
 def _check_layers(scorer: Scorer, name: str, longest: int) -> None:

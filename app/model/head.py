@@ -1,6 +1,8 @@
 """The output layer and the cross-entropy, over supervised positions only and a chunk at a time."""
 
-from collections.abc import Iterator
+import functools
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,34 +32,40 @@ class LogitTransform:
         scale = factor("logit_scale") * factor("lm_head_multiplier") / factor("logits_scaling")
         return cls(scale, getattr(config, "final_logit_softcapping", None))
 
+    def apply_(self, logits: Tensor) -> Tensor:
+        if self.scale != 1:
+            logits.mul_(self.scale)
+        if self.softcap is not None:
+            logits.div_(self.softcap).tanh_().mul_(self.softcap)
+        return logits
 
-def _chunks(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: LogitTransform
-) -> Iterator[tuple[slice, Tensor]]:
-    """Rows of `hidden` [targets, dim] and their fp32 logits."""
-    size = max(CHUNK_LOGITS.get(hidden.device.type, CHUNK_LOGITS["cpu"]) // len(weight), 1)
-    for start in range(0, len(hidden), size):
-        rows = slice(start, start + size)
-        logits = product(hidden[rows], weight, bias).float()
-        if transform.scale != 1:
-            logits.mul_(transform.scale)
-        if transform.softcap is not None:
-            logits.div_(transform.softcap).tanh_().mul_(transform.softcap)
-        yield rows, logits
+    def slope(self, scores: Tensor) -> Tensor | None:
+        """The derivative at the logits that became these `scores`. None where it is 1."""
+        if self.softcap is not None:
+            return (scores / self.softcap).square_().neg_().add_(1).mul_(self.scale)
+        return None if self.scale == 1 else scores.new_full((1, 1), self.scale)
 
 
-def token_losses(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor, transform: LogitTransform
-) -> Tensor:
-    """The negative log-probability of each token. A backward pass computes the logits again."""
-    return _TokenLosses.apply(hidden, weight, bias, tokens, transform)
+@dataclass(frozen=True)
+class ChunkedHead:
+    """Takes `hidden` [targets, dim] and the token that each row predicts. Products run in the weight's type."""
+
+    transform: LogitTransform = LogitTransform()
+    compiled: bool = False
+    """Whether the passes over a chunk's logits are fused into one kernel, which keeps no fp32 copy of them."""
+
+    def token_losses(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor) -> Tensor:
+        """The negative log-probability of each token. A backward pass computes the logits again."""
+        return _TokenLosses.apply(hidden.to(weight.dtype), weight, bias, tokens, self)
+
+    def summed_loss(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor) -> Tensor:
+        """The sum of `token_losses`, at less cost. With no tokens it is a zero that still has a gradient."""
+        return _SummedLoss.apply(hidden.to(weight.dtype), weight, bias, tokens, self)
 
 
-def summed_loss(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor, transform: LogitTransform
-) -> Tensor:
-    """The sum of `token_losses`, at less cost. With no tokens it is a zero that still has a gradient."""
-    return _SummedLoss.apply(hidden, weight, bias, tokens, transform)
+def chunk_logits(device_type: str, compiled: bool) -> int:
+    """The most logits in one chunk. Fused passes need a third of the memory for each, so their chunks are larger."""
+    return CHUNK_LOGITS["cpu"] if device_type == "cpu" else CHUNK_LOGITS["cuda"] * (2 if compiled else 1)
 
 
 class _SummedLoss(torch.autograd.Function):
@@ -65,15 +73,17 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor, transform: LogitTransform
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor, head: ChunkedHead
     ) -> Tensor:
-        total, *gradients = _differentiate(hidden, weight, bias, tokens, transform, ctx.needs_input_grad[1])
+        total, *gradients = _differentiate(hidden, weight, bias, tokens, head, ctx.needs_input_grad[1])
         ctx.save_for_backward(*gradients)
         return total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if saved is None else saved.mul_(grad) for saved in ctx.saved_tensors), None, None
+        # With one dimension, the factor stays in fp32. As a scalar, CUDA would first round it to the gradient's type.
+        factor = grad.view(1)
+        return *(None if saved is None else saved.mul_(factor) for saved in ctx.saved_tensors), None, None
 
 
 class _TokenLosses(torch.autograd.Function):
@@ -81,21 +91,28 @@ class _TokenLosses(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor, transform: LogitTransform
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor, head: ChunkedHead
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias, tokens)
-        ctx.transform, ctx.autocast = transform, torch.is_autocast_enabled(hidden.device.type)
+        ctx.head = head
+        cross_entropy = _fused(_cross_entropy) if head.compiled else _cross_entropy
         losses = torch.empty(len(tokens), dtype=torch.float32, device=hidden.device)
-        for rows, logits in _chunks(hidden, weight, bias, transform):
-            losses[rows] = F.cross_entropy(logits, tokens[rows], reduction="none")
+        for rows in _chunks(hidden, weight, head):
+            losses[rows] = cross_entropy(product(hidden[rows], weight, bias), tokens[rows], head.transform)
         return losses
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, tokens = ctx.saved_tensors
-        with torch.autocast(grad.device.type, torch.bfloat16, enabled=ctx.autocast):
-            _, *gradients = _differentiate(hidden, weight, bias, tokens, ctx.transform, ctx.needs_input_grad[1], grad)
+        _, *gradients = _differentiate(hidden, weight, bias, tokens, ctx.head, ctx.needs_input_grad[1], grad)
         return *gradients, None, None
+
+
+def _chunks(hidden: Tensor, weight: Tensor, head: ChunkedHead) -> list[slice]:
+    """The fewest equal runs of rows whose logits fit a chunk."""
+    most = max(chunk_logits(hidden.device.type, head.compiled) // len(weight), 1)
+    count = math.ceil(len(hidden) / most)
+    return [slice(len(hidden) * at // count, len(hidden) * (at + 1) // count) for at in range(count)]
 
 
 def _differentiate(
@@ -103,38 +120,59 @@ def _differentiate(
     weight: Tensor,
     bias: Tensor | None,
     tokens: Tensor,
-    transform: LogitTransform,
+    head: ChunkedHead,
     trains_weight: bool,
     shares: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """The summed loss, and the gradients of that sum with each token's loss times its share."""
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    loss_and_gradient = _fused(_loss_and_gradient) if head.compiled else _loss_and_gradient
     total = hidden.new_zeros((), dtype=torch.float32)
     d_hidden = torch.empty_like(hidden)
     d_weight: Tensor | None = None
     d_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
-    hidden, weight = hidden.to(dtype), weight.to(dtype)
-
-    for rows, logits in _chunks(hidden, weight, bias, transform):
-        wanted = tokens[rows, None]
-        log_probs = torch.log_softmax(logits, dim=-1, out=None if transform.softcap else logits)
-        total -= log_probs.gather(1, wanted).sum()
-        d_logits = log_probs.exp_().scatter_add_(1, wanted, log_probs.new_full(wanted.shape, -1))
-        if transform.softcap is not None:
-            d_logits.mul_(logits.div_(transform.softcap).square_().neg_().add_(1))
-        if transform.scale != 1:
-            d_logits.mul_(transform.scale)
-        if shares is not None:
-            d_logits.mul_(shares[rows, None])
+    for rows in _chunks(hidden, weight, head):
+        # Copies, since compiled code would be specialised to where a slice starts.
+        wanted, own_shares = tokens[rows, None].clone(), None if shares is None else shares[rows, None].clone()
+        losses, d_logits = loss_and_gradient(product(hidden[rows], weight, bias), wanted, own_shares, head.transform)
+        total += losses.sum()
         if d_bias is not None:
-            d_bias += d_logits.sum(dim=0)
-        d_logits = d_logits.to(dtype)
+            d_bias += d_logits.sum(dim=0, dtype=torch.float32)
         d_hidden[rows] = product(d_logits, weight.T)
         if trains_weight:
             part = weight_gradient(d_logits, hidden[rows], weight)
-            d_weight = part.float() if d_weight is None else d_weight.add_(part)
-            del part  # before the next chunk's is made
+            d_weight = part if d_weight is None else d_weight.float().add_(part)
+            del part
+        del d_logits  # before the next chunk's are made
     if trains_weight and d_weight is None:
-        d_weight = torch.zeros_like(weight, dtype=torch.float32)
+        d_weight = torch.zeros_like(weight)
     return total, d_hidden, d_weight, d_bias
+
+
+@functools.cache
+def _fused(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=True)
+
+
+def _cross_entropy(logits: Tensor, tokens: Tensor, transform: LogitTransform) -> Tensor:
+    return F.cross_entropy(transform.apply_(logits.float()), tokens, reduction="none")
+
+
+def _loss_and_gradient(
+    logits: Tensor, wanted: Tensor, shares: Tensor | None, transform: LogitTransform
+) -> tuple[Tensor, Tensor]:
+    """Each row's loss, and its gradient times its share. `wanted` and `shares` are [rows, 1].
+
+    Written to run well both ways: in place, overwriting `logits`, and compiled, where nothing is stored in fp32.
+    """
+    scores = transform.apply_(logits.float())
+    slope = transform.slope(scores)
+    if shares is not None:
+        slope = shares if slope is None else slope * shares
+    log_probs = torch.log_softmax(scores, dim=-1, out=scores)
+    picked = log_probs.gather(1, wanted)
+    # The gradient is the probability, less 1 at the wanted token. That difference is taken before any rounding.
+    d_logits, d_wanted = log_probs.exp_(), picked.expm1()
+    if slope is not None:
+        d_logits.mul_(slope)
+        d_wanted *= slope.expand_as(d_logits).gather(1, wanted)
+    return -picked, d_logits.to(logits.dtype).scatter_(1, wanted, d_wanted.to(logits.dtype))

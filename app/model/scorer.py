@@ -2,23 +2,25 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from app.batching.microbatch import MicroBatch
-from app.config import Config, Head, Layout
+from app.config import Config, Head, Layout, Side
 from app.data.bidirectional import has_spans
-from app.messages import UserError
 from app.model.attention import PLANNED, Observed, PlanContext
 from app.model.balance import summed_balance
-from app.model.head import LogitTransform, summed_loss, token_losses
+from app.model.head import ChunkedHead, LogitTransform
+from app.model.layers import LayerRunner
+from app.model.positions import safe_width
+from app.model.precision import autocast
+from app.model.shared_keys import AllToAll
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Route:
 
     planned_attention: bool
     chunked_head: bool
-    recompute_layers: bool = False
+    left_padded: bool = False
     balances_experts: bool = False
 
     @classmethod
@@ -36,7 +38,7 @@ class Route:
             config.collator.layout is Layout.bshd and config.parallel.cp == 1 and not has_spans(config.objective)
         )
         chunked, balances = config.model.head is Head.chunked, config.objective.balance_weight > 0
-        return cls(not own_attention, chunked, config.train.activation_checkpointing, balances)
+        return cls(not own_attention, chunked, config.collator.padding_side is Side.left, balances)
 
 
 class Scores(NamedTuple):
@@ -47,50 +49,56 @@ class Scores(NamedTuple):
 
 
 class Scorer(nn.Module):
-    """`forward` goes as far as the loss: DDP and FSDP see no use of a weight outside of it."""
+    """`forward` goes as far as the loss: FSDP sees no use of a weight outside of it."""
 
-    def __init__(
-        self, model: PreTrainedModel, route: Route, bf16: bool, cp_group: dist.ProcessGroup | None = None
-    ) -> None:
+    def __init__(self, model: PreTrainedModel, route: Route, bf16: bool, all_to_all: AllToAll | None = None) -> None:
         super().__init__()
         self.model = model
         self.route = route
         self.bf16 = bf16
-        self.cp_group = cp_group
+        self.layers = LayerRunner(model)
         self.observed = Observed()
+        self._all_to_all = all_to_all
         self._transform = LogitTransform.of(model.config.get_text_config())
+        self._safe_width = safe_width(model.config.get_text_config())
         self._own_attention: str = model.config._attn_implementation
         self._takes_positions = "position_ids" in inspect.signature(model.forward).parameters
         if route.planned_attention:
             model.set_attn_implementation(PLANNED)
-        if route.recompute_layers:
-            _checkpoint_activations(model)
 
     def forward(self, *batches: MicroBatch, each: bool = False) -> Scores:
         """`each` gives a loss for each target, through the batches in turn."""
         losses, balances = zip(*(self._score(batch, each) for batch in batches), strict=True)
         return Scores(torch.cat(losses) if each else torch.stack(losses).sum(), torch.stack(balances).sum())
 
-    def _score(self, batch: MicroBatch, each: bool) -> Scores:
+    def _inputs(self, batch: MicroBatch) -> dict[str, Any]:
+        route = self.route
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
-        if self._takes_positions:
-            inputs["position_ids"] = batch.position_ids
-        if self.route.planned_attention:
-            inputs["spanloom"] = PlanContext(batch.plan, self.cp_group, self.route.recompute_layers, self.observed)
-        else:
+        if route.balances_experts:
+            inputs["output_router_logits"] = True
+        if route.planned_attention:
+            inputs["spanloom"] = PlanContext(batch.plan, self._all_to_all, self.observed)
+        elif route.left_padded or batch.input_ids.shape[1] > self._safe_width:
             # A row of nothing but padding attends to it, since a softmax over no keys is not a number.
             inputs["attention_mask"] = (~batch.padding_mask | batch.padding_mask.all(1, keepdim=True)).long()
+        else:
+            # No token sees the padding after it, and without a mask SDPA can use FlashAttention. The positions
+            # stay out too: transformers would take the padding's zeros for packed samples, and build a mask.
+            return inputs
+        if self._takes_positions:
+            inputs["position_ids"] = batch.position_ids
+        return inputs
 
-        if self.route.balances_experts:
-            inputs["output_router_logits"] = True
-
+    def _score(self, batch: MicroBatch, each: bool) -> Scores:
+        inputs = self._inputs(batch)
         positions, tokens = batch.targets.positions, batch.targets.tokens
         with self._autocast():
             if self.route.chunked_head:
                 outputs = self.model.base_model(**inputs)
                 hidden, head = outputs[0].flatten(0, 1).index_select(0, positions), self.model.get_output_embeddings()
                 bias = getattr(head, "original_module", head).bias  # peft wraps a head that has trained rows
-                losses = (token_losses if each else summed_loss)(hidden, head.weight, bias, tokens, self._transform)
+                chunked = ChunkedHead(self._transform, compiled=self.layers.compile and torch.is_grad_enabled())
+                losses = (chunked.token_losses if each else chunked.summed_loss)(hidden, head.weight, bias, tokens)
             else:
                 outputs = self.model(**inputs)
                 logits = outputs.logits.flatten(0, 1)[positions]
@@ -126,15 +134,6 @@ class Scorer(nn.Module):
         finally:
             self.model.set_attn_implementation(current)
 
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.model.device.type, torch.bfloat16, enabled=self.bf16)
-
-
-def _checkpoint_activations(model: PreTrainedModel) -> None:
-    if not model.supports_gradient_checkpointing:
-        raise UserError(
-            f"{type(model).__name__} cannot recompute its layers. Add train.activation_checkpointing=false."
-        )
-    # transformers 5.27 deprecates the only name that 5.17 has.
-    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable({"use_reentrant": False})
+    def _autocast(self) -> AbstractContextManager[object]:
+        """The weights are bf16 already. This is for models that mix an fp32 buffer into their activations."""
+        return autocast(self.model.device, self.bf16)

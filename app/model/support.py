@@ -4,6 +4,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
 from app.config import Config, Layout
 from app.messages import UserError, warn
+from app.model.positions import rope_limits
 from app.model.scorer import Route
 
 OWN_ATTENTION = "Add collator=bshd parallel.cp=1, which runs the model's own attention for any causal objective."
@@ -45,19 +46,21 @@ def _layer_types(config: PreTrainedConfig) -> set[str]:
     return set(kinds) - {"mlp", "moe"}
 
 
+def largest_budget(model: PreTrainedConfig, longest: int) -> int | None:
+    """The most tokens that a micro-batch may have, where a sample past RoPE's limit has to be alone in its own."""
+    return min((limit for limit in rope_limits(model.get_text_config()).values() if longest > limit), default=None)
+
+
 def _check_positions(text: PreTrainedConfig, config: Config, longest: int) -> None:
     context = getattr(text, "max_position_embeddings", None) or longest
-    rope = getattr(text, "rope_parameters", None) or {}
-    for parameters in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
-        # These two choose their frequencies by the largest position in the call.
-        kind = parameters.get("rope_type")
-        limit = parameters.get("original_max_position_embeddings", context) if kind == "longrope" else context
-        if kind not in ("dynamic", "longrope") or longest <= limit:
+    for kind, limit in rope_limits(text).items():
+        if longest <= limit:
             continue
         fix = f"Add dataset.max_length={limit}"
         if kind == "longrope":
             collator = config.collator
-            if config.parallel.cp == 1 and collator.layout is not Layout.packed and collator.max_tokens <= limit:
+            within = collator.max_tokens is None or collator.max_tokens <= limit
+            if config.parallel.cp == 1 and collator.layout is not Layout.packed and within:
                 continue  # each sample past the limit is alone in its micro-batch
             fix += f", or collator=thd parallel.cp=1 collator.max_tokens={limit}"
         raise UserError(
@@ -66,6 +69,6 @@ def _check_positions(text: PreTrainedConfig, config: Config, longest: int) -> No
         )
     if longest > context:
         problem = f"The longest sample has {longest} tokens, and the model's context is {context}."
-        if not rope:
+        if not getattr(text, "rope_parameters", None):
             raise UserError(f"{problem} Add dataset.max_length={context}.")
         warn(f"{problem} To keep within it, add dataset.max_length={context}.")

@@ -7,22 +7,17 @@ from transformers import PreTrainedModel
 from app.model.matmul import OneDnnLinear, prefers_onednn
 
 
-def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
-    return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
-
-
-def speed_up(model: PreTrainedModel, device: torch.device, bf16: bool, compiled: bool) -> None:
+def speed_up(model: PreTrainedModel, device: torch.device, bf16: bool) -> None:
+    # cuDNN's attention plans anew for each shape, which takes about a second, and every batch has its own.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if device.type == "cpu" and not bf16 and prefers_onednn():
         for module in model.modules():
             if type(module) is nn.Linear:
                 module.__class__ = OneDnnLinear
-    if compiled:
-        for layer in decoder_layers(model):
-            layer.compile(dynamic=True)
 
 
 def without_dropout(model: PreTrainedModel) -> None:
-    """Evaluation mode would turn off activation checkpointing too. An adapter's dropout is the user's, and stays."""
+    """Unlike evaluation mode, this leaves an adapter's dropout, which the user asked for."""
     for name, module in model.named_modules():
         if isinstance(module, nn.Dropout) and ".lora_dropout" not in name:
             module.p = 0.0

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from app.batching.batcher import Batcher
+from app.batching.budgets import BudgetSurvey, longest_unit, sample_steps
 from app.batching.steps import BatchSettings, epoch_steps
 from app.config import CollatorConfig, Config, Layout
 from app.data.corpus import Corpus
@@ -29,6 +30,7 @@ class LayoutUse:
     """As a share of the computed tokens."""
     shared: float
     """The share of the samples' tokens that a shared prefix saves."""
+    budget: int
 
 
 def histogram(corpus: Corpus) -> list[tuple[int, int, int]]:
@@ -61,20 +63,21 @@ def repeats(corpus: Corpus, digests: list[bytes], other: Corpus, other_digests: 
 
 
 def layout_use(corpus: Corpus, config: Config, layout: Layout) -> LayoutUse | None:
-    """Over the first steps. None if the samples do not fit this collator's rows."""
+    """Over the first steps, with memory for any budget. None if the samples do not fit this collator's rows."""
     collator = config.collator
     if layout is not collator.layout:
         collator = CollatorConfig(
             layout, collator.max_tokens, collator.share_prefixes or collator.layout is Layout.bshd
         )
-    if (
-        layout is Layout.packed
-        and (corpus.record_lengths if corpus.paired else corpus.lengths).max() > collator.max_tokens
-    ):
+    if layout is Layout.packed and longest_unit(corpus) > collator.budget:
         return None
     batcher = Batcher(collator, 0, config.parallel.dp or 1, config.parallel.cp)
+    settings = BatchSettings.of(replace(config, collator=collator))
+    if collator.max_tokens is None and layout is not Layout.packed:
+        budget = BudgetSurvey(batcher, sample_steps(corpus, settings), longest_unit(corpus)).sharing_budget()
+        batcher = replace(batcher, collator=replace(collator, max_tokens=budget))
     tokens = padding = computed = 0
-    steps = epoch_steps(corpus, BatchSettings.of(replace(config, collator=collator)), epoch=1)
+    steps = epoch_steps(corpus, settings, epoch=1)
     for step in itertools.islice(steps, PADDING_STEPS):
         assignment = batcher.assign(step)
         tokens += int(corpus.lengths[list(step.samples)].sum())
@@ -82,4 +85,4 @@ def layout_use(corpus: Corpus, config: Config, layout: Layout) -> LayoutUse | No
         for batch in itertools.chain.from_iterable(passes):
             padding += int(batch.padding_mask.sum())
             computed += batch.padding_mask.size
-    return LayoutUse(padding / computed, 1 - (computed - padding) / tokens)
+    return LayoutUse(padding / computed, 1 - (computed - padding) / tokens, batcher.collator.budget)

@@ -100,6 +100,8 @@ def _audit(data: Data, config: Config) -> Iterator[RenderableType]:
         figure = f"a {'pair' if corpus.paired else 'sample'} is longer than collator.max_tokens"
         if use := layout_use(corpus, config, layout):
             figure = f"{use.padding:.1%} padding, {use.shared:.1%} of tokens saved by sharing"
+            if layout is Layout.thd and config.collator.max_tokens is None:
+                figure += f", if {use.budget:,} tokens fit in memory"
         grid.add_row(layout, figure + " (chosen)" * (layout is config.collator.layout))
     yield grid
 

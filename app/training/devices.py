@@ -1,12 +1,48 @@
 """A config's degrees and precision, fitted to the machines that it runs on."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 
+import psutil
 import torch
 
 from app.cluster import Place
 from app.config import Config, Precision
 from app.messages import UserError, warn
+
+# What a dry run plans for on a machine that has no GPU: an 80 GB card.
+_USUAL_GPU_GIB = 79
+# Where a container's limit is found, under cgroups v2 and v1.
+_MEMORY_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+@dataclass(frozen=True)
+class Device:
+    """What one rank computes on."""
+
+    type: str
+    memory: float
+    """In bytes, for this rank. The total and not what is free, so that each start of a run plans alike."""
+    machines: int = 1
+
+
+def find_device(config: Config, machines: int) -> Device:
+    """bf16 is all but unused on a CPU, so in a dry run it is taken to mean a plan for GPUs."""
+    memory: float
+    if torch.cuda.device_count():
+        kind, memory = "cuda", torch.cuda.get_device_properties(0).total_memory
+    elif config.train.dry_run and config.train.precision is Precision.bf16:
+        kind, memory = "cuda", _USUAL_GPU_GIB * 2**30
+    else:
+        local_ranks = (config.parallel.dp or 1) * config.parallel.cp / machines
+        kind, memory = "cpu", _host_memory() / local_ranks
+    given = config.train.device_memory
+    return Device(kind, memory if given is None else given * 2**30, machines)
+
+
+def _host_memory() -> int:
+    limits = [path.read_text().strip() for path in _MEMORY_LIMITS if path.exists()]
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def count_gpus() -> tuple[int, bool]:

@@ -2,17 +2,14 @@
 
 import itertools
 
-import torch
-
 from app.batching.batcher import Batcher
 from app.batching.steps import BatchSettings, Step, all_steps, count_steps
-from app.config import Precision
 from app.messages import say
-from app.model.building import adapt
 from app.model.costs import estimate_costs
-from app.model.loading import empty_model, load_config
+from app.training.devices import find_device
 from app.training.footprint import Footprint, Load
-from app.training.job import Job
+from app.training.job import Job, model_shape
+from app.training.planner import plan_execution
 
 _STEPS_LAID_OUT = 8
 
@@ -37,11 +34,9 @@ def dry_run(job: Job, machines: int) -> None:
             if size > most[name]:
                 most[name], chosen[name] = size, step
 
-    model = empty_model(config.model, load_config(config.model))
-    adapt(model, config, job.tokens)
-    # bf16 is all but unused on a CPU, so it is taken to mean a plan for GPUs.
-    on_gpu = torch.cuda.device_count() > 0 or config.train.precision is Precision.bf16
-    footprint = Footprint(model, config, machines, "cuda" if on_gpu else "cpu")
+    model, device = model_shape(job), find_device(config, machines)
+    config = plan_execution(config, job.data, model, device, settings, count).applied_to(config)
+    on_gpu, footprint = device.type == "cuda", Footprint(model, config, machines, device.type)
     batcher = Batcher(config.collator, job.data.pad_id, dp, cp, estimate_costs(model.config))
     loads = {}
     for key, step in chosen.items():
@@ -66,7 +61,8 @@ def dry_run(job: Job, machines: int) -> None:
         f"Micro-batches: {fewest}{f' to {most_batches}' * (most_batches > fewest)} a step on each rank, of up to "
         f"{max(load.tokens for load in every):,} tokens"
     )
-    _show("Estimated memory per rank", max(map(footprint.memory, every), key=lambda parts: sum(parts.values())))
+    memories = (footprint.memory(load, bool(config.train.activation_checkpointing)) for load in every)
+    _show("Estimated memory per rank", max(memories, key=lambda parts: sum(parts.values())))
     _show("Estimated traffic per step and rank", {use: sum(t[use] for t in usual) / len(usual) for use in usual[0]})
     say(f"A checkpoint: {_size(footprint.checkpoint())} on disk and, while it is written, in the hosts' memory")
     if not on_gpu:

@@ -26,11 +26,16 @@ def disk_error(error: BaseException | None) -> str | None:
     return None
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """The CPU's allocator raises a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
 def describe_failure(error: Exception) -> str:
     rank = os.environ.get("RANK", "0")
     if isinstance(error, UserError):
         return str(error)
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+    if is_out_of_memory(error):
         return (
             f"Rank {rank} ran out of memory: {first_line(error)}\nLower collator.max_tokens or "
             "dataset.max_length, raise parallel.cp, or add train.activation_checkpointing=true or "

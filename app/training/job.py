@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from app.batching.prefixes import shared_lengths
 from app.batching.steps import BatchSettings
@@ -20,7 +20,7 @@ from app.training.identity import Identity
 
 @dataclass(frozen=True)
 class Job:
-    """Each machine makes its own. The config has nothing left on `auto`."""
+    """Each machine makes its own. Its degrees and precision are settled; the leader's plan settles the rest."""
 
     config: Config
     data: Data
@@ -37,9 +37,17 @@ def prepare_job(config: Config) -> Job:
     check_support(model_config, config, data.longest, 0 if tokens.added else data.largest_id)
     _check_step_size(config, int(data.train.record_lengths.max()))
     _check_pairs(config, data)
+    job = Job(config, data, tokenizer, tokens)
     if config.lora.rank is not None:
-        _check_adapter(config, model_config, tokenizer, tokens)
-    return Job(config, data, tokenizer, tokens)
+        _check_adapter(job)
+    return job
+
+
+def model_shape(job: Job) -> PreTrainedModel:
+    """The model that the job trains, on the meta device."""
+    model = empty_model(job.config.model, load_config(job.config.model))
+    adapt(model, job.config, job.tokens)
+    return model
 
 
 def identify(job: Job) -> Identity:
@@ -58,21 +66,18 @@ def _check_pairs(config: Config, data: Data) -> None:
         return
     longest = 0
     for corpus in (data.train, *data.held_out.values()):
-        for record in np.flatnonzero(corpus.record_lengths > collator.max_tokens).tolist():
+        for record in np.flatnonzero(corpus.record_lengths > collator.budget).tolist():
             shared = shared_lengths([*map(corpus.sample, corpus.samples_of(record))])[1] * collator.share_prefixes
             longest = max(longest, corpus.record_lengths[record] - shared)
-    if longest > collator.max_tokens:
+    if longest > collator.budget:
         raise UserError(
             f"Both sides of a pair go in one row, and the longest pair takes {longest} tokens. "
             f"Add collator.max_tokens={longest}, or collator=thd."
         )
 
 
-def _check_adapter(
-    config: Config, model_config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, tokens: NewTokens
-) -> None:
-    model = empty_model(config.model, model_config)
-    adapt(model, config, tokens)
+def _check_adapter(job: Job) -> None:
+    config, tokenizer, tokens, model = job.config, job.tokenizer, job.tokens, model_shape(job)
     sizes = [sum(p.numel() for p in model.parameters() if p.requires_grad is wanted) for wanted in (True, False)]
     say(f"LoRA trains {sizes[0]:,} parameters beside {sizes[1]:,} frozen ones.")
     if any(p.ndim == 3 and "experts" in name for name, p in model.named_parameters()):
@@ -93,11 +98,11 @@ def _check_step_size(config: Config, longest_record: int) -> None:
             "Such a record makes a longer step."
         )
     if config.collator.layout is Layout.packed:
-        rows, dp = settings.tokens // config.collator.max_tokens, config.parallel.dp or 1
+        rows, dp = settings.tokens // config.collator.budget, config.parallel.dp or 1
         if rows % dp:
             warn(
                 f"{rows} rows a step leave some of {dp} data-parallel ranks idle. To fill them, add "
-                f"train.batch_tokens={(rows + -rows % dp) * config.collator.max_tokens}."
+                f"train.batch_tokens={(rows + -rows % dp) * config.collator.budget}."
             )
         if not settings.shuffle:
             warn("Packing the epoch ahead groups records by length, in spite of train.shuffle=false.")

@@ -156,7 +156,14 @@ def _failure(folder: Path, exit_codes: list[int]) -> UserError:
             "Lower collator.max_tokens, or add train.activation_checkpointing=true. "
             "The same output_dir resumes from the newest checkpoint."
         )
-    if not killed and (folder / FAILURE_FILE).exists():
+    # NCCL's watchdog aborts a rank whose peer has failed, so the peer's own message says more.
+    if set(killed) <= {signal.SIGABRT} and (folder / FAILURE_FILE).exists():
         return UserError((folder / FAILURE_FILE).read_text(encoding="utf-8"))
+    if signal.SIGABRT in killed and torch.cuda.device_count():
+        return UserError(
+            "A rank was aborted (SIGABRT). NCCL does that when a collective has waited for parallel.timeout seconds, "
+            "or has lost another rank; its log above says which. Look for a rank that hung or ended, on every "
+            "machine, or raise parallel.timeout. The same output_dir resumes from the newest checkpoint."
+        )
     code = -killed[0] if killed else exit_codes[0]
     return UserError(f"A rank ended with {signal.Signals(-code).name if code < 0 else f'status {code}'}.")

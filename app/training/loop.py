@@ -9,11 +9,13 @@ from dataclasses import replace
 import torch
 
 from app.batching.steps import Step, all_steps
+from app.config import Config
 from app.messages import UserError
+from app.parallel.mesh import Mesh
 from app.training.answers import Answers
 from app.training.engine import Engine, Work
+from app.training.execution import Execution
 from app.training.job import Job
-from app.training.mesh import Mesh
 from app.training.metrics import Metrics
 from app.training.optimizer import build_optimizer, clip, learning_rate, update
 from app.training.publishing import publish
@@ -27,10 +29,12 @@ _UNREADABLE = 255  # above any signal's number
 
 def train(job: Job, plan: Plan, mesh: Mesh, stop_signal: Callable[[], int]) -> int:
     """Returns 0 once the model is exported, or the number of the signal that stopped the run after a save."""
+    job = replace(job, config=plan.execution.applied_to(job.config))
     config, data = job.config, job.data
     last, progress = plan.run.steps, plan.progress
 
     engine = Engine.load(config, mesh, data.pad_id, job.tokens)
+    engine.use(plan.execution, on_fallback=lambda execution: _save_choice(execution, config, plan, mesh))
     model = engine.scorer.model
     optimizer = build_optimizer(model, config.optimizer)
     engine.check(data.train, data.longest)
@@ -64,11 +68,10 @@ def train(job: Job, plan: Plan, mesh: Mesh, stop_signal: Callable[[], int]) -> i
             saver.raise_any_failure()
             assert work is not None
 
-            totals = engine.backward(work)
-            norm = clip(model, config.optimizer.max_grad_norm)
-            figures = engine.figures(totals) | {"grad_norm": norm.item()}  # only here does the host wait
+            figures = engine.backward(work)
             if not math.isfinite(sum(figures.values())):
                 raise UserError(_diverged(number, figures, work.step, plan, mesh))
+            clip(model, figures["grad_norm"], config.optimizer.max_grad_norm)
             lr = learning_rate(number, last, config.optimizer)
             update(optimizer, lr)
 
@@ -104,6 +107,11 @@ def train(job: Job, plan: Plan, mesh: Mesh, stop_signal: Callable[[], int]) -> i
     if mesh.is_main:
         answers.show()
     return 0
+
+
+def _save_choice(execution: Execution, config: Config, plan: Plan, mesh: Mesh) -> None:
+    if mesh.is_main:
+        plan.outputs.save_config(execution.applied_to(config))
 
 
 def _fetch(coming: Iterator[Work]) -> tuple[Work | None, str]:

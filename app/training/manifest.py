@@ -166,7 +166,7 @@ def _stored(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _unknown_fields(saved: Any, known: Any, prefix: str = "") -> list[str]:
     """The dotted names of what `saved` has and `known` lacks."""
-    unknown = []
+    unknown: list[str] = []
     for key in saved if isinstance(saved, dict) else ():
         unknown += _unknown_fields(saved[key], known[key], f"{prefix}{key}.") if key in known else [prefix + key]
     return unknown

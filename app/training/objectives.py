@@ -5,7 +5,6 @@ from typing import Protocol
 
 import numpy as np
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
@@ -14,7 +13,7 @@ from app.batching.microbatch import MicroBatch, moved
 from app.batching.steps import Step
 from app.config import ObjectiveConfig
 from app.model.scorer import Scores
-from app.training.mesh import Mesh
+from app.parallel.collectives import ContextGroup
 
 Forward = Callable[..., Scores]
 
@@ -52,8 +51,8 @@ class Preference:
 
     _TERMS = ("dpo_loss", "sft_loss", "reward_margin", "reward_accuracy", "reward_chosen")
 
-    def __init__(self, config: ObjectiveConfig, mesh: Mesh) -> None:
-        self._config, self._mesh = config, mesh
+    def __init__(self, config: ObjectiveConfig, cp: ContextGroup) -> None:
+        self._config, self._cp = config, cp
         self.weights: Sequence[float] = (1.0, config.sft_weight, 0.0, 0.0, 0.0)
         self.references: dict[str, NDArray[np.float64]] = {}
         """Each sample's log-probability under the original weights, by its corpus's digest."""
@@ -63,22 +62,23 @@ class Preference:
         return [pairs, step.corpus.count_supervised(step.samples[::2]), pairs, pairs, pairs]
 
     def sums(self, forward: Forward, step: Step, batches: Sequence[MicroBatch]) -> tuple[Tensor, Tensor]:
-        config, mesh = self._config, self._mesh
+        config = self._config
         ids, own, balance = log_probabilities(forward, batches)
         whole = own.detach().clone()
-        if mesh.cp > 1 and len(ids):
-            dist.all_reduce(whole, group=mesh.cp_group)
+        if len(ids):
+            self._cp.all_reduce_sum(whole)
         # Each rank of a CP group has the whole sample's value, and the gradient of its own tokens.
         policy = whole + (own - own.detach())
 
         sides = np.stack([np.flatnonzero(ids % 2 == side) for side in (0, 1)])
-        reference = moved(torch.from_numpy(self.references[step.corpus.digest][ids[sides]]), mesh.device)
-        policy = policy[moved(torch.from_numpy(sides), mesh.device)]
+        reference = moved(torch.from_numpy(self.references[step.corpus.digest][ids[sides]]), own.device)
+        policy = policy[moved(torch.from_numpy(sides), own.device)]
         rewards = config.beta * (policy - reference)
         margins = rewards[0] - rewards[1]
         losses = -(1 - config.label_smoothing) * F.logsigmoid(margins) - config.label_smoothing * F.logsigmoid(-margins)
         terms = torch.stack([losses, -policy[0], margins, (margins > 0).double(), rewards[0]]).sum(dim=1)
-        return terms - terms.detach() * (1 - 1 / mesh.cp), balance
+        # The values are summed over all ranks, so each takes its share. The gradient is its own already.
+        return terms - terms.detach() * (1 - 1 / self._cp.size), balance
 
     def figures(self, means: Sequence[float]) -> dict[str, float]:
         skipped = () if self._config.sft_weight else self._TERMS[:2]

@@ -3,8 +3,7 @@
 import math
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch import nn
 
 from app.config import OptimizerConfig, Schedule
 
@@ -34,15 +33,10 @@ def learning_rate(step: int, steps: int, config: OptimizerConfig) -> float:
     return config.lr * (config.min_lr_ratio + (1 - config.min_lr_ratio) * left)
 
 
-def clip(model: nn.Module, max_norm: float | None) -> Tensor:
-    """Returns the gradient's norm before clipping, on the device."""
-    parameters = [parameter for parameter in model.parameters() if parameter.grad is not None]
-    norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
-    if isinstance(norm, DTensor):
-        norm = norm.full_tensor()
-    if max_norm is not None:
-        nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
-    return norm
+def clip(model: nn.Module, norm: float, max_norm: float | None) -> None:
+    """Scale a gradient of this `norm` down to `max_norm`. One within the limit is not touched."""
+    if max_norm is not None and norm > max_norm:
+        nn.utils.clip_grads_with_norm_(model.parameters(), max_norm, torch.tensor(norm))
 
 
 def update(optimizer: torch.optim.Optimizer, lr: float) -> None:

@@ -76,11 +76,14 @@ class Outputs:
                 warn(f"There is no checkpoint, so the run starts again. Its earlier metrics are now in {kept}.")
             self.metrics.touch()
             cut_metrics(self.metrics, step)
-            saved = self.folder / "config.yaml"
-            OmegaConf.save(_literal(asdict(config)), partial_of(saved))
-            partial_of(saved).replace(saved)
+            self.save_config(config)
         except OSError as error:
             raise UserError(f"Cannot write to {self.folder}: {error.strerror}.") from None
+
+    def save_config(self, config: Config) -> None:
+        saved = self.folder / "config.yaml"
+        OmegaConf.save(_literal(asdict(config)), partial_of(saved))
+        partial_of(saved).replace(saved)
 
     def _clear_exports(self) -> None:
         exports = (self.adapter, self.best_model, self.model)

@@ -1,5 +1,6 @@
 """DPO's reference: the original weights' log-probabilities, taken before any training and kept on the disk."""
 
+import functools
 import hashlib
 import itertools
 import json
@@ -12,8 +13,10 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 from tqdm import tqdm
 
+from app.batching.microbatch import moved
 from app.batching.steps import Step, all_steps
 from app.config import Precision
 from app.data.corpus import Corpus
@@ -22,8 +25,8 @@ from app.messages import say, warn
 from app.training.engine import Engine, held_out_steps
 from app.training.identity import Digest
 from app.training.job import Job
-from app.training.mesh import evaluating
 from app.training.objectives import Preference, log_probabilities
+from app.training.passes import Batches
 from app.training.resume import Plan
 
 REFERENCE_VERSION = 1
@@ -68,16 +71,12 @@ def _complete(
         return 0
     began = saved
     bar = tqdm(engine.prefetched(steps), "Reference", len(steps), leave=False, delay=1, disable=not mesh.is_main)
-    with evaluating(engine.scorer), bar:
+    with engine.evaluating(), bar:
         for work in bar:
             if signal := mesh.largest(stop_signal()):
                 break
             samples, times = np.unique(work.step.samples, return_counts=True)
-            sums = torch.zeros(len(samples), dtype=torch.float64, device=mesh.device)
-            for batches in work.passes:
-                ids, own, _ = log_probabilities(engine.scorer, [batch.to(mesh.device) for batch in batches])
-                sums.index_add_(0, torch.from_numpy(np.searchsorted(samples, ids)).to(mesh.device), own)
-            found = mesh.total(sums).cpu().numpy() / times
+            found = engine.sum_passes(work, len(samples), functools.partial(_by_sample, engine, samples)) / times
             known[samples] = np.where(np.isnan(known[samples]), found, known[samples])
             if mesh.is_main and time.monotonic() - saved > _SAVE_SECONDS:
                 _write(path, known)
@@ -86,6 +85,13 @@ def _complete(
         _write(path, known)
         say(f"The reference's log-probabilities took {time.monotonic() - began:.2f} s, and are kept in {path}")
     return signal
+
+
+def _by_sample(engine: Engine, samples: NDArray[np.int64], batches: Batches) -> Tensor:
+    """This pass's part of the log-probability of each of the sorted `samples`."""
+    ids, own, _ = log_probabilities(engine.scorer, batches)
+    places = moved(torch.from_numpy(np.searchsorted(samples, ids)), own.device)
+    return own.new_zeros(len(samples)).index_add_(0, places, own)
 
 
 def _cache(job: Job, plan: Plan, corpus: Corpus) -> Path:

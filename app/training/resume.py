@@ -11,10 +11,14 @@ from app.data.corpus import Corpus
 from app.data.shards import SKIP_FIX
 from app.messages import UserError, say, warn
 from app.training.checkpoints import folder_of, newest_first, verify
+from app.training.devices import Device
 from app.training.durable import set_aside
+from app.training.execution import Execution
 from app.training.identity import Digest, Identity, changes
+from app.training.job import Job, model_shape
 from app.training.manifest import Checkpoint, Damaged, Progress, Run, read_manifest
 from app.training.outputs import Outputs
+from app.training.planner import plan_execution
 
 _BATCH_KEYS = {
     "records": "train.batch_size",
@@ -34,13 +38,20 @@ class Plan:
     outputs: Outputs
     run: Run
     progress: Progress
+    execution: Execution
 
     def checkpoint(self, step: int) -> Path:
         return folder_of(self.outputs.checkpoints, step)
 
 
-def plan_run(config: Config, corpus: Corpus, identity: Identity, outputs: Outputs) -> Plan:
+def plan_run(job: Job, identity: Identity, outputs: Outputs, device: Device) -> Plan:
     """A refusal leaves the folder as it is."""
+    run, progress = _starting_point(job.config, job.data.train, identity, outputs)
+    execution = plan_execution(job.config, job.data, model_shape(job), device, run.batches, run.steps)
+    return Plan(outputs, run, progress, execution)
+
+
+def _starting_point(config: Config, corpus: Corpus, identity: Identity, outputs: Outputs) -> tuple[Run, Progress]:
     batches = BatchSettings.of(config)
     start, damaged = _newest_whole(outputs.checkpoints)
     if start is None:
@@ -49,7 +60,7 @@ def plan_run(config: Config, corpus: Corpus, identity: Identity, outputs: Output
         if damaged:
             raise UserError(f"No checkpoint is whole. To start again from step 1, delete {outputs.checkpoints}.")
         run_id = os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4)
-        return Plan(outputs, Run(run_id, count_steps(corpus, batches, config.train), batches, identity), Progress())
+        return Run(run_id, count_steps(corpus, batches, config.train), batches, identity), Progress()
 
     if config.train.row_tokens is None and batches.tokens is not None and batches.bucket_records is None:
         # The collator chose the rows for which the epochs are packed. They outlast a change of collator.
@@ -66,7 +77,7 @@ def plan_run(config: Config, corpus: Corpus, identity: Identity, outputs: Output
         warn(f"The run had {start.run.steps} steps. From here, its rate follows the schedule for {run.steps}.")
     if changed := changes(start.run.identity.tuning, identity.tuning):
         warn(f"Changed since the checkpoint, and used from here on: {'; '.join(changed)}.")
-    return Plan(outputs, run, _with_usable_best(start, outputs, config.checkpoint.keep_best))
+    return run, _with_usable_best(start, outputs, config.checkpoint.keep_best)
 
 
 def _newest_whole(root: Path) -> tuple[Checkpoint | None, list[Path]]:

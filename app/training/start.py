@@ -11,7 +11,7 @@ from app.config import Config
 from app.messages import Stopped, UserError, say
 from app.report.metrics import read_metrics, series
 from app.report.run import write_report
-from app.training.devices import count_gpus, fit_to_devices
+from app.training.devices import count_gpus, find_device, fit_to_devices
 from app.training.dry_run import dry_run
 from app.training.identity import Identity
 from app.training.job import Job, identify, prepare_job
@@ -42,7 +42,7 @@ def run_job(config: Config, sweep: str | None = None) -> float | None:
                 stack.enter_context(outputs.claimed())
             job = prepare_job(config)
             identity = identify(job)
-        plan = stack.enter_context(_leading(job, identity, outputs, sweep)) if place.leads else None
+        plan = stack.enter_context(_leading(job, identity, outputs, place, sweep)) if place.leads else None
         orders = Orders(job, identity, plan)
         if place.local_rank is None:
             ranks = (config.parallel.dp or 1) * config.parallel.cp
@@ -59,9 +59,9 @@ def run_job(config: Config, sweep: str | None = None) -> float | None:
 
 
 @contextmanager
-def _leading(job: Job, identity: Identity, outputs: Outputs, sweep: str | None) -> Iterator[Plan]:
-    config = job.config
-    plan = plan_run(config, job.data.train, identity, outputs)
+def _leading(job: Job, identity: Identity, outputs: Outputs, place: Place, sweep: str | None) -> Iterator[Plan]:
+    plan = plan_run(job, identity, outputs, find_device(job.config, place.machines))
+    config = plan.execution.applied_to(job.config)
     outputs.begin(config, plan.progress.step)
     say(
         f"Training {config.model.name_or_path} for {plan.run.steps} steps: {config.collator.layout}, dp "

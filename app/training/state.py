@@ -15,11 +15,11 @@ from torch.distributed.tensor import DTensor
 
 from app.config import CheckpointConfig
 from app.messages import UserError, warn
+from app.parallel.mesh import Mesh
 from app.training.checkpoints import describe, prune
 from app.training.durable import partial_of, published, sync
 from app.training.failures import disk_error
 from app.training.manifest import Checkpoint, Progress, write_manifest
-from app.training.mesh import Mesh
 from app.training.resume import Plan
 
 # One process is how a replicated model is meant to be saved, and how any is loaded.
@@ -94,7 +94,7 @@ class Saver:
         self._state, self._plan, self._config, self._mesh = state, plan, config, mesh
         self._writes = sharded or mesh.is_main
         # A group of its own, since its collectives run beside the training's.
-        self._group = mesh.host_group() if sharded else None
+        self._group = mesh.new_host_group() if sharded else None
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
         self.saved_step = plan.progress.step
@@ -132,7 +132,9 @@ class Saver:
         plan, main = self._plan, self._mesh.is_main
         folder = plan.checkpoint(progress.step)
         with _explained(f"save {folder}"), published(folder) if main else nullcontext(partial_of(folder)) as partial:
-            dcp.save(tensors, checkpoint_id=partial, process_group=self._group, no_dist=self._group is None)
+            # Copying ahead would open a CUDA context on GPU 0, which is every new thread's device.
+            writer = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)
+            dcp.save(tensors, storage_writer=writer, process_group=self._group, no_dist=self._group is None)
             own = [*partial.glob(f"__{self._mesh.rank}_*"), *[partial / ".metadata"] * main]
             parts = [describe(own)] * (1 if self._group is None else self._mesh.size)
             if self._group is not None:

@@ -82,6 +82,8 @@ def validate(config: Config) -> None:
         raise UserError(
             "checkpoint.keep_best chooses among evaluations. Add train.eval_every=100, or another interval."
         )
+    if config.train.device_memory is not None and not 0 < config.train.device_memory < math.inf:
+        raise UserError(f"train.device_memory is {config.train.device_memory}. Set it to one device's GiB, such as 80.")
     if not all(token.strip() for token in config.model.add_tokens or ()):
         raise UserError("model.add_tokens holds an empty token. Remove it.")
 
@@ -117,11 +119,11 @@ def _check_batching(config: Config) -> None:
         )
 
     packed = collator.layout is Layout.packed
-    if packed and collator.max_tokens < config.parallel.cp:
+    if packed and collator.budget < config.parallel.cp:
         raise UserError(f"A row needs a token for each rank. Add collator.max_tokens={config.parallel.cp}.")
     rows = {
         "collator.pad_to_length": collator.pad_to_length,
-        "collator.max_tokens": collator.max_tokens if packed else None,
+        "collator.max_tokens": collator.budget if packed else None,
         "train.row_tokens": train.row_tokens,
     }
     for key, row in rows.items():

@@ -78,12 +78,11 @@ def test_each_token_sees_its_own_past_and_each_target_is_trained_once(documents,
             sent = other.plan.exchange.send_index.split(list(other.plan.exchange.send_counts))[rank]
             assert len(sent) == plan.exchange.receive_counts[source]
             at_hand += other.input_ids.flatten()[sent].tolist()
-        index = range(len(ids)) if plan.key_index is None else plan.key_index.tolist()
-        assert set(index) == set(range(len(at_hand)))  # nothing is sent in vain
+        assert set(plan.key_index.tolist()) == set(range(len(at_hand)))  # nothing is sent in vain
 
         pasts = []
-        for segment, count in enumerate(plan.query_lengths):
-            path = [at_hand[at] for at in index[plan.cu_keys[segment] : plan.cu_keys[segment + 1]]]
+        for segment, count in zip(plan.segments(), plan.query_lengths, strict=True):
+            path = [at_hand[at] for at in segment.keys]
             pasts += [path[:end] for end in range(len(path) - count + 1, len(path) + 1)]
         assert [past[-1] for past in pasts] == ids and ids
         assert all(

@@ -9,8 +9,8 @@ from app.config import ModelConfig
 from app.messages import UserError
 from app.model.loading import load_config, load_model, load_tokenizer
 from app.model.support import check_support
+from app.parallel.mesh import Mesh
 from app.training.engine import Engine
-from app.training.mesh import Mesh
 from tests.helpers import (
     HYBRID,
     ORDERS,

@@ -1,3 +1,4 @@
+import functools
 from dataclasses import replace
 
 import pytest
@@ -6,11 +7,13 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from app.batching.steps import BatchSettings, epoch_steps
-from app.model import matmul
+from app.config import OptimizerConfig
+from app.model import head, matmul
+from app.model.precision import WorkingWeights
+from app.parallel.mesh import Mesh
 from app.training.engine import Engine
-from app.training.mesh import Mesh
 from app.training.optimizer import build_optimizer, clip, update
-from tests.helpers import ORDERS, configure, load, pairs, reference_loss, tiny_model
+from tests.helpers import ORDERS, configure, load, pairs, reference_loss, tiny_model, whole_step
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -28,37 +31,112 @@ def test_onednn_linear_matches_fp64(monkeypatch, bias):
         assert (one - other).norm() / other.norm() < 1e-6
 
 
-def test_a_step_never_reads_a_value_from_the_device():
+def engine_for(model, *overrides):
+    return Engine(model, configure(*overrides), Mesh(torch.device("cpu")), 0)
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.seen.append((func, args, kwargs or {}))
+        return func(*args, **kwargs or {})
+
+
+def test_a_step_reads_from_the_device_only_once(monkeypatch):
     """On a GPU, each such operation would make the host wait."""
     data, model = load(ORDERS, max_records=4), tiny_model("qwen3")
-    config = configure()
-    engine = Engine(model, config, Mesh(torch.device("cpu")), data.pad_id)
-    optimizer = build_optimizer(model, config.optimizer)
+    engine, optimizer = engine_for(model), build_optimizer(model, OptimizerConfig())
     [work] = engine.prefetched(epoch_steps(data.train, BatchSettings(), 1))
-    reads = []
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
-                reads.append(func)
-            return func(*args, **kwargs or {})
-
-    with Watch():
-        engine.backward(work)
-        norm = clip(model, 1.0)
+    lists, tolist = [], torch.Tensor.tolist
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: lists.append(tensor) or tolist(tensor))
+    with Operators() as operators:
+        clip(model, engine.backward(work)["grad_norm"], 1e-3)
         update(optimizer, 1e-3)
-        assert reads == []
-        norm.item()
-        assert len(reads) == 1
+    reading = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    assert [func for func, *_ in operators.seen if reading & set(func.tags)] == [] and len(lists) == 1
 
 
-def test_compiled_layers_match_the_stock_model_and_are_not_compiled_for_each_batch():
-    data, model, stock = load(ORDERS, max_records=12), tiny_model("qwen3"), tiny_model("qwen3")
-    engine = Engine(model, configure("train.compile=true"), Mesh(torch.device("cpu")), data.pad_id)
-    steps = epoch_steps(data.train, BatchSettings(records=3), 1)
-    for number, work in enumerate(engine.prefetched(steps)):
+def test_bf16_casts_each_weight_once_in_a_step_and_sums_in_fp32():
+    data, model = load(ORDERS, max_records=8), tiny_model("qwen3_moe")
+    engine = engine_for(model, "train.precision=bf16", "collator.max_tokens=100")
+    masters = {parameter.data_ptr(): name for name, parameter in model.named_parameters()}
+    streams = []
+    model.model.layers[1].register_forward_hook(lambda _, __, output: streams.append(output.dtype))
+    [work] = engine.prefetched(epoch_steps(data.train, BatchSettings(), 1))
+    with Operators() as operators:
+        engine.backward(work)
+
+    def tensors(args):
+        return [arg for arg in args if isinstance(arg, torch.Tensor)]
+
+    read = [masters.get(arg.data_ptr()) for _, args, _ in operators.seen for arg in tensors(args)]
+    assert len(work.passes) > 3 and sorted(filter(None, read)) == sorted(masters.values())
+    products = [args for func, args, _ in operators.seen if func.__name__.startswith(("mm.", "bmm.", "_grouped_mm"))]
+    wide = {arg.dtype for args in products if args[0].shape[-1] > 1 for arg in tensors(args)[:2]}  # all but RoPE's
+    assert wide == set(streams) == {torch.bfloat16}
+    assert {(p.dtype, p.grad.dtype) for p in model.parameters()} == {(torch.float32, torch.float32)}
+
+
+def test_bf16_gradients_of_many_passes_add_up_without_loss():
+    """A bf16 sum of equal parts would stop growing after 256 of them."""
+    layer = nn.Linear(1, 1, bias=False)
+    with WorkingWeights(layer, torch.bfloat16, lambda _: None).in_place():
+        for _ in range(1000):
+            layer(torch.ones(1, dtype=torch.bfloat16)).backward()
+    assert layer.weight.grad.item() == 1000
+
+
+@pytest.mark.parametrize(("side", "masked"), [("right", False), ("left", True)])
+def test_right_padding_reaches_sdpa_without_a_mask_or_cudnn(side, masked):
+    model = tiny_model("qwen3")
+    model.set_attn_implementation("sdpa")
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    engine = engine_for(model, "collator=bshd", f"collator.padding_side={side}")
+    with Operators() as operators:
+        whole_step(engine, load(ORDERS, max_records=4).train, BatchSettings())
+    masks = {kwargs.get("attn_mask") is not None for func, _, kwargs in operators.seen if "flash" in func.__name__}
+    assert masks == {masked} and not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_padding_past_a_models_positions_does_not_change_the_step():
+    data, model, stock = load(ORDERS, max_records=4), *(tiny_model("gpt2", n_positions=200) for _ in range(2))
+    engine = engine_for(model, "collator=bshd", "collator.pad_to_multiple=256")
+    expected = reference_loss(stock, pairs(data.train)).item()
+    assert whole_step(engine, data.train, BatchSettings())["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def compiled_gradients(model, *overrides):
+    """Four steps of other lengths each, of which only the first may compile."""
+    torch.compiler.reset()
+    data, engine = load(ORDERS, max_records=12), engine_for(model, "train.compile=true", *overrides)
+    for number, work in enumerate(engine.prefetched(epoch_steps(data.train, BatchSettings(records=3), 1))):
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
             engine.backward(replace(work, counts=[data.train.supervised.sum()]))
+    return data
+
+
+def test_compiled_and_recomputed_layers_match_the_stock_model():
+    model, stock = tiny_model("qwen3"), tiny_model("qwen3")
+    data = compiled_gradients(model, "train.activation_checkpointing=true")
     reference_loss(stock, pairs(data.train)).backward()
     for found, expected in zip(model.parameters(), stock.parameters(), strict=True):
         assert (found.grad - expected.grad).norm() / expected.grad.norm() < 1e-5
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_all_layers_share_four_graphs_and_the_head_has_one(monkeypatch, recompute):
+    """Attention parts a layer in four: the first norm, the way into attention, the way out, and the MLP."""
+    graphs, runs, compile = [], [], torch.compile
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return lambda *inputs: runs.append(graph) or graph(*inputs)
+
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=backend, **options))
+    monkeypatch.setattr(head, "_fused", functools.cache(head._fused.__wrapped__))
+    model = tiny_model("qwen3", num_hidden_layers=3)
+    compiled_gradients(model, "train.precision=bf16", f"train.activation_checkpointing={recompute}")
+    assert len(graphs) == 5 and len(runs) == 4 * (3 * 4 * (2 if recompute else 1) + 1)

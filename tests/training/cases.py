@@ -27,7 +27,8 @@ from tests.helpers import (
 
 # dp, cp and FSDP2
 LAYOUTS = {"one": (1, 1, False), "dp2": (2, 1, False), "cp2": (1, 2, False), "cp3": (1, 3, False), "fsdp": (2, 2, True)}
-SMALL_LAYOUTS = {"dp2-fsdp": (2, 1, True), "cp2-fsdp": (1, 2, True)}
+# A fourth value shards within each of two pretended nodes.
+OTHER_LAYOUTS = {"dp2-fsdp": (2, 1, True), "cp2-fsdp": (1, 2, True), "hsdp": (2, 2, True, True)}
 COLLATORS = ["bshd", "thd", "packed"]
 
 RECORDS = {
@@ -141,7 +142,8 @@ def with_adapter(model, lora, adapted):
 class Bench:
     """A layout's ranks start once, and run all of its cases. `only_in` may give each case a single layout."""
 
-    def __init__(self, folder, precision, device, cases, only_in=None):
+    def __init__(self, folder, precision, device, cases, only_in=None, rank="gradient_rank"):
+        self._rank_module = f"tests.training.{rank}"
         self.folder, self.precision, self.device, self.cases = folder, precision, device, cases
         self._only_in, self._results = only_in, {}
         self._settings, self.reference = functools.cache(self._compose), functools.cache(self._reference)
@@ -184,13 +186,13 @@ class Bench:
         """For each rank: the loss, the evaluation loss, the computed tokens and the gradients. Or a refusal."""
         if layout not in self._results:
             self._results[layout] = None  # a launch that fails is not tried again for each case
-            dp, cp, shard = (LAYOUTS | SMALL_LAYOUTS)[layout]
+            dp, cp, *sharding = (LAYOUTS | OTHER_LAYOUTS)[layout]
             cases = {}
             for case in self.cases:
                 if self._only_in(case) == layout if self._only_in else runs_in(layout, case):
                     config, data = self.prepared(case)
-                    cases[case] = replace(config, parallel=ParallelConfig(dp, cp, shard)), data
-            launch((cases, cp, self.device, self.folder / layout), dp * cp, module="tests.training.gradient_rank")
+                    cases[case] = replace(config, parallel=ParallelConfig(dp, cp, *sharding)), data
+            launch((cases, cp, self.device, self.folder / layout), dp * cp, module=self._rank_module)
             self._results[layout] = [torch.load(self.folder / f"{layout}.{rank}") for rank in range(dp * cp)]
         return [rank[name] for rank in self._results[layout]]
 

@@ -1,5 +1,8 @@
 """A rank that saves the loss and raw gradients of each case's first step."""
 
+from contextlib import nullcontext
+from dataclasses import replace
+
 import torch
 import torch.distributed as dist
 
@@ -9,14 +12,15 @@ from app.model.loading import load_config
 from app.model.support import check_support
 from app.model.vocabulary import NewTokens
 from app.model.weights import fill, gathered
+from app.parallel.mesh import Mesh
 from app.training.engine import Engine
-from app.training.mesh import Mesh
 from app.training.rank import run_rank
 from tests.helpers import whole_step
 from tests.training.cases import TRAINED_TOKENS, adapter_values, made_up_references
 
 
-def work(job):
+def work(job, prepare=None):
+    """`prepare(name, engine)` gives a context that the passes run in."""
     cases, cp, device, path = job
     if device == "cuda" and cp > 1:  # the ranks share one card, which NCCL does not allow
         dist.init_process_group("gloo")
@@ -26,13 +30,15 @@ def work(job):
     results = {}
     for name, (config, data) in cases.items():
         try:
-            results[name] = first_step(config, data, mesh)
+            results[name] = first_step(name, config, data, mesh, prepare)
         except UserError as refusal:
             results[name] = str(refusal)
     torch.save(results, f"{path}.{mesh.rank}")
 
 
-def first_step(config, data, mesh):
+def first_step(name, config, data, mesh, prepare):
+    if config.parallel.shard_within_machine:
+        mesh = replace(mesh, machines=2)
     check_support(load_config(config.model), config, data.longest, data.largest_id)
     engine = Engine.load(config, mesh, data.pad_id, NewTokens(template=TRAINED_TOKENS))
     parameters = dict(engine.scorer.model.named_parameters())
@@ -40,8 +46,9 @@ def first_step(config, data, mesh):
     engine.check(data.train, data.longest)
     if data.train.paired:
         engine.objective.references[data.train.digest] = made_up_references(data.train).numpy()
-    eval_loss = engine.evaluate({"": data.train})["eval_loss"]
-    figures = whole_step(engine, data.train, BatchSettings.of(config))
+    with prepare(name, engine) if prepare else nullcontext():
+        eval_loss = engine.evaluate({"": data.train})["eval_loss"]
+        figures = whole_step(engine, data.train, BatchSettings.of(config))
     gradients = {name: gathered(p.grad).cpu() for name, p in parameters.items() if p.grad is not None}
     return figures["loss"], eval_loss, figures["computed_tokens"], gradients
 

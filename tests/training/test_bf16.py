@@ -24,7 +24,10 @@ def bench(tmp_path_factory):
 @pytest.mark.parametrize("case", NAMES)
 @pytest.mark.parametrize(
     ("device", "layout"),
-    [("cpu", "cp2-fsdp"), pytest.param("cuda", "one", marks=NEEDS_GPU), pytest.param("cuda", "cp2", marks=NEEDS_GPU)],
+    [
+        *(("cpu", layout) for layout in ("dp2", "cp2-fsdp")),
+        *(pytest.param("cuda", layout, marks=NEEDS_GPU) for layout in ("one", "cp2")),
+    ],
 )
 def test_loss_and_raw_gradients_are_close_to_fp32s(bench, device, layout, case):
     results = bench(device).results(layout, case)

@@ -9,9 +9,9 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss
 
 from app.batching.steps import BatchSettings
 from app.messages import UserError
+from app.parallel.mesh import Mesh
 from app.training.engine import Engine
 from app.training.job import prepare_job
-from app.training.mesh import Mesh
 from tests.helpers import (
     ORDERS,
     configure,

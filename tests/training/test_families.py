@@ -7,9 +7,9 @@ import torch
 from safetensors import safe_open
 
 from app.model.vocabulary import NewTokens
+from app.parallel.mesh import Mesh
 from app.training import export
 from app.training.engine import Engine
-from app.training.mesh import Mesh
 from tests.helpers import ROOT, exported, tiny_tokenizer
 from tests.training.cases import Bench
 

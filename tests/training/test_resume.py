@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from app.data.store import Chunk, open_store
 from app.messages import UserError
+from app.training.devices import find_device
 from app.training.job import identify, prepare_job
 from app.training.manifest import MANIFEST
 from app.training.outputs import Outputs
@@ -63,7 +64,7 @@ def stopped(tmp_path, unbroken):
 def plan(out, *overrides):
     config = configure(*(word for text in (SETTINGS, *overrides) for word in text.split()))
     job = prepare_job(config)
-    return plan_run(config, job.data.train, identify(job), Outputs(out))
+    return plan_run(job, identify(job), Outputs(out), find_device(config, 1))
 
 
 def without(lines, *keys):

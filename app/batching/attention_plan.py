@@ -1,0 +1,157 @@
+"""Which keys each of a rank's queries sees, and which keys the ranks of a CP group send each other."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from app.batching.collators import Batch
+from app.batching.packing import in_order
+from app.batching.prefixes import Ints
+
+# Padding attends only within runs of this length, so that a long tail costs little.
+_PADDING_RUN = 64
+# A kernel call gathers at most this many keys, or twice the rank's tokens if that is more. Samples that share a
+# prefix each gather its keys, so without a limit their copies could take far more memory than the tokens do.
+_GATHERED_KEYS = 2**14
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """The keys and values that this rank sends to each rank of its CP group, and how many it gets from each."""
+
+    send_index: Tensor
+    send_counts: tuple[int, ...]
+    receive_counts: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A run of queries and the ordered keys that they see.
+
+    The last query sees all of the keys, the one before sees one fewer, and so on. In a bidirectional span,
+    every query sees them all.
+    """
+
+    queries: slice
+    keys: Tensor
+    """Indices into the rank's own tokens followed by those that it receives."""
+    ahead: int | None
+    """In a span, how many of the keys come after the last query. None for a causal segment."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """Segments of one kind, for one call of a variable-length kernel."""
+
+    queries: Tensor | slice
+    keys: Tensor
+    cu_queries: Tensor
+    cu_keys: Tensor
+    max_queries: int
+    max_keys: int
+    causal: bool
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    """Segments that tile the rank's flattened tokens, one at a time and grouped into calls.
+
+    Samples `a b c` and `a b d` are laid out as `a b c d`. The first segment has queries 0 to 2 and keys
+    [0, 1, 2]. The second has query 3 and keys [0, 1, 3].
+    """
+
+    query_lengths: tuple[int, ...]
+    key_lengths: tuple[int, ...]
+    ahead: tuple[int | None, ...]
+    key_index: Tensor
+    """Each segment's keys in turn."""
+    calls: tuple[Call, ...]
+    exchange: Exchange | None
+    """None where no rank of the CP group needs another's keys."""
+
+    @classmethod
+    def of(
+        cls, query_lengths: Sequence[int], keys: Sequence[Ints], ahead: Sequence[int | None], exchange: Exchange | None
+    ) -> "AttentionPlan":
+        """The three sequences have an entry for each segment."""
+        key_index, calls = torch.from_numpy(np.concatenate(keys)), tuple(_calls(query_lengths, keys, ahead))
+        return cls(tuple(query_lengths), tuple(map(len, keys)), tuple(ahead), key_index, calls, exchange)
+
+    @functools.cached_property
+    def self_contained(self) -> bool:
+        """Whether every segment is causal and has its own queries for keys, so that nothing needs gathering."""
+        causal = all(ahead is None for ahead in self.ahead)
+        return causal and self.exchange is None and self.key_lengths == self.query_lengths
+
+    def segments(self) -> list[Segment]:
+        queries = itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(self.query_lengths)]))
+        return list(map(Segment, queries, self.key_index.split(list(self.key_lengths)), self.ahead))
+
+
+def plan_attention(batch: Batch, owner: Ints, cp_rank: int, cp: int) -> AttentionPlan:
+    """`owner` is the CP rank that holds each of the batch's tokens."""
+    query_lengths, paths = [], []
+    ahead: list[int | None] = []
+    needs = np.zeros((cp, len(owner)), dtype=np.bool_)  # by rank and place
+    for path, own, span_ends in _strands(batch):
+        first = len(path) - own
+        holders = owner[path[first:]]
+        changes = np.flatnonzero(np.diff(holders) | np.diff(span_ends[first:])) + 1
+        for start, end in itertools.pairwise([0, *changes.tolist(), own]):
+            span_end = int(span_ends[first + start])
+            needs[holders[start], path[: span_end or first + end]] = True
+            if holders[start] == cp_rank:
+                query_lengths.append(end - start)
+                paths.append(path[: span_end or first + end])
+                ahead.append(span_end - first - end if span_end else None)
+
+    held = np.flatnonzero(owner == cp_rank)
+    needs[owner, np.arange(len(owner))] = False
+    received = [np.flatnonzero(needs[cp_rank] & (owner == rank)) for rank in range(cp)]
+    exchange = None
+    if needs.any():
+        sent = [np.flatnonzero(needs[rank, held]) for rank in range(cp)]
+        exchange = Exchange(torch.from_numpy(np.concatenate(sent)), tuple(map(len, sent)), tuple(map(len, received)))
+
+    at_hand, local_place = np.concatenate([held, *received]), np.zeros_like(owner)
+    local_place[at_hand] = np.arange(len(at_hand))
+    return AttentionPlan.of(query_lengths, [local_place[path] for path in paths], ahead, exchange)
+
+
+def gather_limit(tokens: int) -> int:
+    """The most keys that one call gathers on a rank with this many tokens, unless a single segment has more."""
+    return max(2 * tokens, _GATHERED_KEYS)
+
+
+def _strands(batch: Batch) -> list[tuple[Ints, int, Ints]]:
+    """Paths, each with how many of its last tokens are its own, and its span ends. In turn they tile the batch."""
+    ends = [sample.span_ends for sample in batch.samples]
+    strands = list(zip(batch.paths, np.diff(batch.cu_seqlens).tolist(), ends, strict=True))
+    padding = np.flatnonzero(batch.padding_mask)
+    breaks = np.flatnonzero((np.diff(padding) != 1) | (padding[1:] % _PADDING_RUN == 0)) + 1
+    strands += [(run, len(run), np.zeros_like(run)) for run in np.split(padding, breaks)]
+    return sorted((strand for strand in strands if strand[1]), key=lambda strand: strand[0][-1])
+
+
+def _calls(query_lengths: Sequence[int], keys: Sequence[Ints], ahead: Sequence[int | None]) -> Iterator[Call]:
+    bounds = [0, *itertools.accumulate(query_lengths)]
+    for causal in (True, False):
+        of_kind = [at for at in range(len(keys)) if (ahead[at] is None) == causal]
+        for run in in_order((len(keys[at]) for at in of_kind), gather_limit(bounds[-1])):
+            members = [of_kind[at] for at in run]
+            queries: Tensor | slice = slice(bounds[members[0]], bounds[members[-1] + 1])
+            if members[-1] - members[0] >= len(members):  # segments of the other kind lie between them
+                queries = torch.cat([torch.arange(bounds[at], bounds[at + 1]) for at in members])
+            own_queries, own_keys = [query_lengths[at] for at in members], [len(keys[at]) for at in members]
+            index = torch.from_numpy(np.concatenate([keys[at] for at in members]))
+            offsets = _offsets(own_queries), _offsets(own_keys)
+            yield Call(queries, index, *offsets, max(own_queries), max(own_keys), causal)
+
+
+def _offsets(lengths: Iterable[int]) -> Tensor:
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)

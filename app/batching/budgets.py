@@ -1,0 +1,102 @@
+"""What each micro-batch budget would cost on a run's data: the tokens computed, and the passes that they take."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from app.batching.batcher import Batcher
+from app.batching.collators import bshd_width, round_up
+from app.batching.prefixes import shared_lengths
+from app.batching.steps import BatchSettings, Step, epoch_steps
+from app.config import DEFAULT_ROW_TOKENS, Layout
+from app.data.corpus import Corpus
+
+# A budget keeps the sharing if it computes at most this many times the tokens that no limit would.
+KEEPS_SHARING = 1.2
+# The survey takes at most this many steps and about this many samples, spread over about so many of the first records.
+_STEPS, _SAMPLES, _RECORDS = 16, 2048, 2**16
+_NO_LIMIT = 2**40
+
+
+@dataclass(frozen=True)
+class BudgetUse:
+    """Over the surveyed steps."""
+
+    tokens: int
+    """Computed on all ranks, padding included."""
+    passes: int
+    """Made by each rank."""
+
+
+def longest_unit(corpus: Corpus) -> int:
+    """The most tokens that must go in one pass: those of a sample, or of both sides of a pair."""
+    return int((corpus.record_lengths if corpus.paired else corpus.lengths).max())
+
+
+def sample_steps(corpus: Corpus, settings: BatchSettings, run_steps: int | None = None) -> list[Step]:
+    """Some steps that stand for the run's."""
+    steps, records, samples = [], 0, 0
+    for step in itertools.islice(epoch_steps(corpus, settings, epoch=1), run_steps):
+        steps.append(step)
+        records, samples = records + len(step.records), samples + len(step.samples)
+        if records >= _RECORDS:
+            break
+    count = max(min(_STEPS, len(steps), _SAMPLES * len(steps) // samples), 1)
+    return [steps[at * len(steps) // count] for at in range(count)]
+
+
+class BudgetSurvey:
+    """`packed` is surveyed as `thd`, whose sharing is the most that its rows could have."""
+
+    def __init__(self, batcher: Batcher, steps: Sequence[Step], longest: int) -> None:
+        """`longest` is the whole run's `longest_unit`."""
+        if batcher.collator.layout is Layout.packed:
+            batcher = replace(batcher, collator=replace(batcher.collator, layout=Layout.thd))
+        self._batcher, self.steps, self.longest = batcher, steps, longest
+        self.use = functools.cache(self._use)
+        # Room for the longest sample and some of its relatives, whether or not the survey has met them.
+        self.roomy = max(round_up(3 * longest // 2, 256), DEFAULT_ROW_TOKENS)
+
+    def budgets(self) -> list[int]:
+        """Those worth weighing, in rising order: from about the longest sample to one that holds any surveyed step."""
+        halves = (DEFAULT_ROW_TOKENS >> shift for shift in range(1, 7))
+        found = {self.roomy, *(budget for budget in halves if 2 * budget > self.longest)}
+        budget, enough = DEFAULT_ROW_TOKENS, max(self._largest_micro_batch, self.roomy)
+        while budget < enough:  # 2,048, 3,072, 4,096, 6,144 and so on
+            found.add(budget)
+            budget = 4 * budget // 3 if budget % 3 == 0 else 3 * budget // 2
+        return sorted({*found, budget})
+
+    def repetition(self, budget: int) -> float:
+        """The tokens that this budget computes, over those that are computed where nothing is parted."""
+        if not self._batcher.collator.share_prefixes:
+            return 1.0
+        return self.use(budget).tokens / self.use(_NO_LIMIT).tokens
+
+    def sharing_budget(self) -> int:
+        """The least that is roomy and loses next to none of the sharing."""
+        budgets = self.budgets()
+        return next((b for b in budgets if b >= self.roomy and self.repetition(b) <= 1.05), budgets[-1])
+
+    @functools.cached_property
+    def _largest_micro_batch(self) -> int:
+        return max(size for step in self.steps for rank in self._sizes(step, _NO_LIMIT) for size in rank)
+
+    def _use(self, budget: int) -> BudgetUse:
+        sizes = [self._sizes(step, budget) for step in self.steps]
+        return BudgetUse(sum(sum(rank) for ranks in sizes for rank in ranks), sum(len(ranks[0]) for ranks in sizes))
+
+    def _sizes(self, step: Step, budget: int) -> list[list[int]]:
+        """The tokens in each pass of each data-parallel rank."""
+        collator, corpus = replace(self._batcher.collator, max_tokens=budget), step.corpus
+        assignment = replace(self._batcher, collator=collator).assign(step)
+
+        def size(members: Sequence[int]) -> int:
+            lengths = corpus.lengths[list(members)]
+            if collator.layout is Layout.bshd:
+                return len(members) * bshd_width(int(lengths.max(initial=0)), collator, self._batcher.cp)
+            shared = shared_lengths([*map(corpus.sample, members)]).sum() if assignment.folded else 0
+            return int(lengths.sum() - shared)
+
+        return [[size(members) for members in rank] for rank in assignment.ranks]

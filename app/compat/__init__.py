@@ -1,0 +1,1 @@
+"""Names that are private to torch, or that only some of its supported versions have."""

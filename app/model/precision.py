@@ -1,0 +1,66 @@
+"""Mixed precision: the model computes on bf16 working weights, over fp32 master weights and fp32 gradient sums."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+from torch import nn
+
+
+def autocast(device: torch.device, bf16: bool) -> AbstractContextManager[object]:
+    """Turns autocast on or off. The meta device, on which a step can be traced, has none."""
+    if not torch.amp.is_autocast_available(device.type):
+        return nullcontext()
+    return torch.autocast(device.type, torch.bfloat16, enabled=bf16)
+
+
+class WorkingWeights:
+    """For a model that is not sharded, what FSDP's mixed precision does for one that is.
+
+    The model's parameters are the masters, which the optimizer, the checkpoints and the export see. Only inside
+    `in_place` do the working copies stand in for them. In fp32, a copy shares its master's memory.
+    """
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype, on_gradient: Callable[[nn.Parameter], None]) -> None:
+        """`on_gradient` is called with a master each time a backward pass has added to its gradient."""
+        self._on_gradient = on_gradient
+        self._copies: dict[nn.Parameter, nn.Parameter] = {}
+        for master in model.parameters():
+            if master.requires_grad:
+                self._copies[master] = copy = nn.Parameter(master.detach().to(dtype))
+                copy.register_post_accumulate_grad_hook(functools.partial(self._add_gradient, master))
+        self._slots = [
+            (module, name, master)
+            for module in model.modules()
+            for name, master in module.named_parameters(recurse=False, remove_duplicate=False)
+            if master in self._copies
+        ]
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """The masters are cast once, on entering, so enter once for all of a step's micro-batches."""
+        with torch.no_grad():
+            for master, copy in self._copies.items():
+                copy.grad = None  # a pass that failed may have left one
+                if copy.dtype is master.dtype:
+                    copy.data = master.data
+                else:
+                    copy.copy_(master)
+        for module, name, master in self._slots:
+            setattr(module, name, self._copies[master])
+        try:
+            yield
+        finally:
+            for module, name, master in self._slots:
+                setattr(module, name, master)
+
+    def _add_gradient(self, master: nn.Parameter, copy: torch.Tensor) -> None:
+        gradient, copy.grad = copy.grad, None
+        if gradient is None:
+            return
+        if master.grad is None:
+            master.grad = gradient.to(master.dtype)
+        else:
+            master.grad += gradient
+        self._on_gradient(master)

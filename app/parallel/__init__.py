@@ -1,0 +1,1 @@
+"""The ranks, their collectives, and a model spread over them."""

@@ -1,0 +1,53 @@
+"""A rank's passes over one step. If one fails, the rank still keeps the others from waiting for it."""
+
+import gc
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+
+from app.batching.microbatch import MicroBatch
+from app.compat.recovery import compiler_failure
+from app.messages import first_line, warn
+from app.parallel.collectives import CollectiveLog
+from app.parallel.parallelize import Parallelized
+from app.training.execution import Failure
+from app.training.failures import is_out_of_memory
+
+Batches = Sequence[MicroBatch]
+
+
+def run_passes(
+    passes: Sequence[Batches],
+    run: Callable[[Batches], object],
+    model: Parallelized,
+    log: CollectiveLog,
+    survivable: Collection[Failure],
+) -> Failure | None:
+    """After a `survivable` failure, that pass and the rest run on stand-ins, and the step must be taken again."""
+    failure = None
+    with model.computing():
+        for number, batches in enumerate(passes, start=1):
+            log.start_pass()
+            model.start_pass(last=number == len(passes))
+            if failure is None:
+                if (failure := _try(run, batches, survivable)) is None:
+                    continue
+                gc.collect()  # the failed pass's activations
+                log.rewind()
+                model.recover()
+            with torch.compiler.set_stance("force_eager"):
+                run([batch.stand_in() for batch in batches])
+    return failure
+
+
+def _try(run: Callable[[Batches], object], batches: Batches, survivable: Collection[Failure]) -> Failure | None:
+    try:
+        run(batches)
+    except Exception as error:
+        if is_out_of_memory(error) and Failure.memory in survivable:
+            return Failure.memory
+        if (cause := compiler_failure(error)) and Failure.compiler in survivable:
+            warn(f"torch.compile failed: {first_line(cause)}")
+            return Failure.compiler
+        raise
+    return None

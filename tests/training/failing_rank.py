@@ -1,0 +1,45 @@
+"""`gradient_rank`, where the last rank runs out of memory once. A case's name begins with the place."""
+
+import functools
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from app.training.execution import MemorySettings
+from app.training.rank import run_rank
+from tests.training.gradient_rank import work
+
+CHEAPER = MemorySettings(max_tokens=150, activation_checkpointing=True)
+
+
+@contextmanager
+def failing(case, engine):
+    place, failures = case.partition(":")[0], []
+    engine.use(replace(engine.execution, cheaper=(CHEAPER,)))
+    last_pass = []
+    start_pass = engine._parallel.start_pass
+    engine._parallel.start_pass = lambda last: (last_pass.append(last), start_pass(last))
+
+    def fail(*_):
+        if not failures:
+            failures.append(place)
+            raise torch.OutOfMemoryError("injected")
+
+    def after_attention(_, __, output):
+        training = torch.is_grad_enabled()
+        if place == ("forward" if training else "evaluation"):
+            fail()
+        if training and (place == "backward" or (place == "last-backward" and last_pass[-1])):
+            output[0].register_hook(fail)
+
+    # In the first layer: forwards, the second's collectives are still to come, and backwards they are over.
+    chosen = engine.mesh.rank == engine.mesh.size - 1
+    if chosen:
+        engine.scorer.model.model.layers[0].self_attn.register_forward_hook(after_attention)
+    yield
+    assert engine.execution.memory == CHEAPER and len(failures) == chosen
+
+
+if __name__ == "__main__":
+    run_rank(functools.partial(work, prepare=failing))

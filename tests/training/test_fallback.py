@@ -1,0 +1,105 @@
+"""A chosen setting that fails gives way to a cheaper one, and the steps stay the same."""
+
+import functools
+import itertools
+
+import pytest
+import torch
+from omegaconf import OmegaConf
+from torch._dynamo.exc import TorchDynamoException
+
+from app.model import head
+from app.model.scorer import Scorer
+from app.training import planner
+from tests.helpers import ORDERS, metrics, train
+from tests.training.cases import CASES, Bench
+
+PLACES = ["forward", "backward", "last-backward", "evaluation"]
+FAILING = {
+    f"{place}:{case}": CASES[case]
+    for place, case in [
+        *itertools.product(PLACES, ["shared-qwen3", "dpo-thd"]),
+        ("last-backward", "recomputed-thd"),
+        ("backward", "qwen3_moe-bshd"),
+        ("forward", "lora-lonely"),
+    ]
+}
+
+
+@pytest.fixture(scope="module")
+def bench(tmp_path_factory):
+    return Bench(tmp_path_factory.mktemp("failing"), "fp32", "cpu", FAILING, rank="failing_rank")
+
+
+@pytest.mark.parametrize("case", FAILING)
+@pytest.mark.parametrize("layout", ["one", "dp2", "cp2", "dp2-fsdp", "hsdp"])
+def test_after_one_rank_runs_out_of_memory_all_have_the_stock_models_gradient(bench, layout, case):
+    results = bench.results(layout, case)
+    expected_loss, expected, _ = bench.reference(case, adapted=tuple(results[0][-1]))
+    for loss, eval_loss, _, gradients in results:
+        assert (loss, eval_loss) == pytest.approx((expected_loss, expected_loss), rel=1e-5)
+        assert gradients.keys() == expected.keys()
+        for name, gradient in expected.items():
+            assert (gradients[name] - gradient).norm() / gradient.norm() < 1e-5, name
+
+
+@pytest.fixture
+def job(tmp_path, qwen):
+    """Runs three steps, and gives their losses and the saved config."""
+
+    def run(name, *overrides):
+        settings = f"model.name_or_path={qwen} dataset=chat dataset.path={ORDERS} train.max_steps=3 optimizer.lr=1e-2"
+        train(tmp_path / name, settings, *overrides)
+        return [line["loss"] for line in metrics(tmp_path / name)[0]], OmegaConf.load(tmp_path / name / "config.yaml")
+
+    return run
+
+
+def limit_memory(monkeypatch, fits):
+    """After the first, a training pass of more than a few tokens needs `fits(tokens, recomputed)`."""
+    forward, passes = Scorer.forward, itertools.count()
+
+    def limited(self, batch, **options):
+        tokens = batch.input_ids.numel()
+        if torch.is_grad_enabled() and next(passes) and tokens > 8 and not fits(tokens, self.layers.recompute):
+            raise torch.OutOfMemoryError("injected")
+        return forward(self, batch, **options)
+
+    monkeypatch.setattr(Scorer, "forward", limited)
+
+
+def test_a_run_falls_back_until_it_fits_and_saves_what_it_ended_with(job, monkeypatch, capsys):
+    expected, first = job("whole")
+    limit_memory(monkeypatch, lambda tokens, recomputed: tokens <= 200)
+    losses, last = job("limited")
+    assert losses == pytest.approx(expected, rel=1e-5)
+    assert last.collator.max_tokens < first.collator.max_tokens
+    said = [line for line in capsys.readouterr().err.splitlines() if "ran out of memory" in line][-1]
+    assert f"collator.max_tokens={last.collator.max_tokens}" in said
+
+
+def test_a_given_budget_holds_while_the_checkpointing_gives_way(job, monkeypatch):
+    limit_memory(monkeypatch, lambda tokens, recomputed: recomputed)
+    _, saved = job("out", "collator.max_tokens=500")
+    assert (saved.collator.max_tokens, saved.train.activation_checkpointing) == (500, True)
+
+
+def test_given_values_do_not_give_way(job, monkeypatch):
+    limit_memory(monkeypatch, lambda tokens, recomputed: recomputed)
+    with pytest.raises(torch.OutOfMemoryError):
+        job("out", "collator.max_tokens=500 train.activation_checkpointing=false")
+
+
+def test_a_chosen_compile_that_fails_is_turned_off_and_a_given_one_is_not(job, monkeypatch, capsys):
+    def broken(*_):
+        raise OSError("no compiler")
+
+    expected, _ = job("eager")
+    monkeypatch.setattr(planner._Planner, "repays_compiling", lambda *_: True)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=broken))
+    monkeypatch.setattr(head, "_fused", head._fused.__wrapped__)
+    losses, saved = job("chosen")
+    assert losses == pytest.approx(expected, rel=1e-5) and saved.train.compile is False
+    assert "no compiler" in capsys.readouterr().err
+    with pytest.raises(TorchDynamoException):
+        job("given", "train.compile=true")
