@@ -13,6 +13,7 @@ _GQA: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature
 # These take [1, heads, tokens, dim]. The first also returns the log-sum-exp, which the second needs.
 cpu_flash_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+softmax_backward = torch.ops.aten._softmax_backward_data
 
 Offsets = tuple[Tensor, Tensor, int, int]
 """`cu_seq_q`, `cu_seq_k`, `max_q` and `max_k`."""

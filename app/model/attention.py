@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from app.batching.attention_plan import AttentionPlan
-from app.model.kernels import Kernel, Varlen, segment_kernels, varlen_obstacle
+from app.model.kernels import Kernel, Varlen, attention_dtype, segment_kernels, varlen_obstacle
 from app.model.precision import autocast
 from app.model.segment_attention import Scoring, attend_segment
 from app.model.shared_keys import AllToAll, SharedKeyAttention
@@ -59,8 +59,7 @@ def planned_attention(
     scoring = Scoring(dim**-0.5 if scaling is None else scaling, sliding_window, softcap, s_aux, dropout)
     spanloom.observed.windows.add(sliding_window)
 
-    # Some models leave q and k in fp32 beside a bf16 v. The CPU's kernel is slower in bf16 than in fp32.
-    dtype = torch.float32 if query.is_cpu else value.dtype
+    dtype = attention_dtype(value, spanloom.plan, scoring)  # some models leave q and k in fp32 beside a bf16 v
     q, k, v = (tensor.transpose(1, 2).flatten(0, 1).to(dtype) for tensor in (query, key, value))
     varlen = False
     if not query.is_cpu:
@@ -79,7 +78,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, context: PlanContext, scor
     if plan.self_contained and varlen:
         [call] = plan.calls
         return Varlen(call, scoring).forward(query, key, value)[0]
-    if plan.self_contained:
+    if plan.self_contained and not (query.is_cpu and query.dtype is torch.bfloat16):  # SDPA is slow there
         # One split, since the gradient of each separate slice would be as large as the whole row.
         segments = zip(*(tensor.split(list(plan.query_lengths)) for tensor in (query, key, value)), strict=True)
         return torch.cat([attend_segment(q, k, v, None, scoring) for q, k, v in segments])

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from app.batching.attention_plan import AttentionPlan, Call, Segment
 from app.compat.attention import Offsets, cpu_flash_backward, cpu_flash_forward, varlen_backward, varlen_forward
+from app.model.blocked_attention import blocked_backward, blocked_forward
+from app.model.matmul import has_native_bf16
 from app.model.segment_attention import Scoring, attend_segment, heads_first
 
 
@@ -49,17 +51,26 @@ def varlen_obstacle(query: Tensor, value: Tensor, plan: AttentionPlan, scoring: 
     return next((name for name, applies in obstacles.items() if applies), None)
 
 
+def attention_dtype(value: Tensor, plan: AttentionPlan, scoring: Scoring) -> torch.dtype:
+    """That of the values. On the CPU it is fp32 unless `CpuBlocked` can run, since torch's kernel is slow in bf16."""
+    if value.is_cpu and not (has_native_bf16() and scoring.is_plain(max(plan.key_lengths))):
+        return torch.float32
+    return value.dtype
+
+
 def segment_kernels(query: Tensor, value: Tensor, plan: AttentionPlan, scoring: Scoring) -> list[Kernel]:
     """One for each segment, for where `Varlen` cannot run."""
-    plain = scoring.softcap is None and scoring.sinks is None and not scoring.dropout
-    fused = plain and query.is_cpu and query.shape[-1] == value.shape[-1]
     seed = int(torch.randint(2**62, ())) if scoring.dropout else 0
-    return [
-        CpuFlash(segment, scoring.scale)
-        if fused and (scoring.window is None or scoring.window >= len(segment.keys))
-        else Recomputed(segment, scoring, seed + number)
-        for number, segment in enumerate(plan.segments())
-    ]
+
+    def kernel(number: int, segment: Segment) -> Kernel:
+        if query.is_cpu and scoring.is_plain(len(segment.keys)):
+            if query.dtype is torch.bfloat16:
+                return CpuBlocked(segment, scoring.scale)
+            if query.shape[-1] == value.shape[-1]:
+                return CpuFlash(segment, scoring.scale)
+        return Recomputed(segment, scoring, seed + number)
+
+    return [kernel(number, segment) for number, segment in enumerate(plan.segments())]
 
 
 @dataclass(frozen=True)
@@ -122,6 +133,22 @@ class CpuFlash:
             yield heads_first(key[:seen_by_all]), heads_first(value[:seen_by_all]), False
         if seen_by_all < len(key):
             yield heads_first(key[seen_by_all:]), heads_first(value[seen_by_all:]), True
+
+
+@dataclass(frozen=True)
+class CpuBlocked:
+    """bf16 on the CPU."""
+
+    block: Segment
+    scale: float
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, None]:
+        return blocked_forward(query, key, value, self.scale, causal=self.block.ahead is None), None
+
+    def backward(
+        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor
+    ) -> Gradients:
+        return Gradients(*blocked_backward(grad, query, key, value, self.scale, causal=self.block.ahead is None))
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,13 @@ def prefers_onednn() -> bool:
     )
 
 
+@functools.cache
+def has_native_bf16() -> bool:
+    """Whether the CPU has instructions for bf16 products. Without them, those are slower than fp32 ones."""
+    processor = Path("/proc/cpuinfo")
+    return torch.backends.mkldnn.is_available() and processor.exists() and "bf16" in processor.read_text()
+
+
 def _pays(left: Tensor, right: Tensor, work: int) -> bool:
     return (
         left.is_cpu

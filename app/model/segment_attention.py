@@ -24,6 +24,11 @@ class Scoring:
     sinks: Tensor | None = None
     dropout: float = 0.0
 
+    def is_plain(self, keys: int) -> bool:
+        """Whether, over this many keys, the weights are a softmax of the scaled products and nothing more."""
+        windowed = self.window is not None and self.window < keys
+        return self.softcap is None and self.sinks is None and not self.dropout and not windowed
+
 
 def attend_segment(query: Tensor, key: Tensor, value: Tensor, ahead: int | None, scoring: Scoring) -> Tensor:
     """`ahead` is the segment's: None if it is causal."""

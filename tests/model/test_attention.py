@@ -15,6 +15,7 @@ from app.batching.costs import Costs
 from app.batching.microbatch import moved, shard
 from app.config import CollatorConfig
 from app.data.sample import Sample
+from app.model import kernels
 from app.model.attention import Observed, PlanContext, attend, planned_attention
 from app.model.kernels import varlen_obstacle
 from app.model.segment_attention import Scoring
@@ -126,6 +127,30 @@ def test_both_back_ends_match_a_dense_mask(monkeypatch, flash_on_the_cpu, varlen
     )
 
 
+@pytest.mark.parametrize("spans", [NO_SPANS, SPANS])
+def test_bf16_on_the_cpu_keeps_large_scores_exact(monkeypatch, spans):
+    """Every score is near 180, where bf16 steps by 1, so rounded scores would be off by tens of percent."""
+    monkeypatch.setattr(kernels, "has_native_bf16", lambda: True)
+    torch.manual_seed(0)
+    plan, scoring = shard(batch(1, spans), 0, 1, Costs()).plan, Scoring(0.3)
+    q, k, v = (torch.randn(sum(LENGTHS), heads, 8).bfloat16() for heads in (4, 2, 2))
+    q[..., 0], k[..., 0] = 300, 2
+    inputs, visible = [tensor.requires_grad_() for tensor in (q, k, v)], torch.zeros(len(q), len(q), dtype=torch.bool)
+    for first, length, own in zip(np.cumsum([0, *LENGTHS]), LENGTHS, spans, strict=False):
+        document = visible[first : first + length, first : first + length].fill_(True).tril_()
+        for start, end in own:
+            document[start:end, start:end] = True
+    with Watch() as watch:
+        heads_first = (tensor.transpose(0, 1)[None] for tensor in inputs)
+        found = planned_attention(None, *heads_first, None, spanloom=context(plan), scaling=scoring.scale)[0][0]
+    expected = dense(*(tensor.double() for tensor in inputs), visible, scoring)
+    weights = torch.randn_like(found)
+    results = [(output, *torch.autograd.grad(output, inputs, weights)) for output in (found, expected)]
+    for one, other in zip(*results, strict=True):
+        assert (one - other).norm() / other.norm() < 0.01
+    assert not watch.calls and torch.backends.mkldnn.matmul.fp32_precision != "bf16"
+
+
 def test_a_window_over_spans_is_kept_from_the_cuda_kernel():
     query, plan = torch.empty(1, 4, 8, dtype=torch.bfloat16), shard(batch(1, SPANS), 0, 1, Costs()).plan
     assert varlen_obstacle(query, query, plan, Scoring(1.0, window=9)) == "a window over bidirectional spans"
@@ -156,20 +181,26 @@ class Watch(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("device", ["cpu", "meta"])
-def test_many_branches_on_one_prefix_do_not_each_keep_its_keys(device, recompute):
+@pytest.mark.parametrize(("device", "native_bf16"), [("cpu", False), ("cpu", True), ("meta", True)])
+def test_many_branches_on_one_prefix_do_not_each_keep_its_keys(monkeypatch, device, native_bf16, recompute):
     """The meta device takes the CUDA path."""
+    monkeypatch.setattr(kernels, "has_native_bf16", lambda: native_bf16)
     plan = moved(branches(200, 1000), torch.device(device))
     inputs = [
-        torch.ones(1, heads, 1600, 8, device=device, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2, 2)
+        torch.ones(1, heads, 1600, 64, device=device, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2, 2)
     ]
 
     def layer(*inputs):
         return planned_attention(None, *inputs, None, spanloom=context(plan))[0]
 
+    def logged(kernel):
+        return lambda *args, **kwargs: watch.calls.append(kernel.__name__) or kernel(*args, **kwargs)
+
+    for kernel in (kernels.blocked_forward, kernels.blocked_backward):
+        monkeypatch.setattr(kernels, kernel.__name__, logged(kernel))
     with Watch() as watch:
         (checkpoint(layer, *inputs, use_reentrant=False) if recompute else layer(*inputs)).sum().backward()
-    every_copy = sum(plan.key_lengths) * 2 * 2 * 8 * 2  # keys and values, of two heads, in bf16
+    every_copy = sum(plan.key_lengths) * 2 * 2 * 64 * 2  # keys and values, of two heads, in bf16
     assert watch.peak < every_copy / 2
     forwards, backwards = (sum(("backward" in name) == back for name in watch.calls) for back in (False, True))
     assert forwards == backwards * (2 if recompute else 1) > 0, "attention itself is not computed again"
