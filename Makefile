@@ -30,5 +30,4 @@ bench: $(READY)
 # Installs nothing, so that it runs where there is no network.
 GPU_PYTHON ?= $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
 gpu-check:
-	SPANLOOM_TEST_GPU=1 $(GPU_PYTHON) -m pytest tests/training/test_bf16.py -k cuda
 	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)

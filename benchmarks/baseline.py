@@ -1,7 +1,9 @@
 """python -m benchmarks.baseline SPEC: train on Spanloom's dumped tokens with TRL, or with a plain loop."""
 
 import copy
+import itertools
 import json
+import math
 import sys
 import time
 from pathlib import Path
@@ -18,14 +20,17 @@ class Clock(TrainerCallback):
     """A step runs from the end of the one before, so loading its batches counts, as it does for Spanloom."""
 
     def __init__(self) -> None:
-        self.times: list[float] = []
+        self.seconds: list[float] = []
+        self._started = 0.0
 
-    def tick(self, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._started = time.perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        self.times.append(time.perf_counter())
-
-    on_train_begin = on_step_end = tick
+        self.seconds.append(time.perf_counter() - self._started)
+        self.on_train_begin()
 
 
 def as_pair(chosen: dict[str, list[int]], rejected: dict[str, list[int]]) -> dict[str, list[int]]:
@@ -33,7 +38,19 @@ def as_pair(chosen: dict[str, list[int]], rejected: dict[str, list[int]]) -> dic
     return {"prompt_ids": ids[:prompt], "chosen_ids": ids[prompt:], "rejected_ids": rejected["input_ids"][prompt:]}
 
 
-def with_trl(model: Any, samples: Samples, spec: Spec, clock: Clock) -> list[float]:
+def with_trl(model: Any, steps: list[Samples], spec: Spec, clock: Clock) -> list[float]:
+    """TRL's steps have a fixed number of samples, so where that changes, a new trainer takes the optimizer over."""
+    optimizer = torch.optim.AdamW(model.parameters(), spec["lr"], weight_decay=0, fused=True)
+    losses = []
+    for _, equal_steps in itertools.groupby(steps, len):
+        trainer = trl_trainer(model, optimizer, list(equal_steps), spec, clock)
+        trainer.train()
+        losses += [line["loss"] for line in trainer.state.log_history if "loss" in line]
+        trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)  # the next adds its own autocast
+    return losses
+
+
+def trl_trainer(model: Any, optimizer: torch.optim.Optimizer, steps: list[Samples], spec: Spec, clock: Clock) -> Any:
     from datasets import Dataset
     from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
@@ -44,16 +61,19 @@ def with_trl(model: Any, samples: Samples, spec: Spec, clock: Clock) -> list[flo
         def _get_train_sampler(self, *_: Any) -> Any:
             return torch.utils.data.SequentialSampler(self.train_dataset)
 
+    samples = list(itertools.chain(*steps))
+    rows = Dataset.from_list([*map(as_pair, samples[::2], samples[1::2])] if spec["paired"] else samples)
+    step_rows = len(rows) // len(steps)
+    batch = math.gcd(spec["batch"], step_rows)
     settings = (DPOConfig if spec["paired"] else SFTConfig)(
         spec["folder"],
-        per_device_train_batch_size=spec["batch"],
-        gradient_accumulation_steps=spec["records"] // spec["batch"],
+        per_device_train_batch_size=batch,
+        gradient_accumulation_steps=step_rows // batch,
         gradient_checkpointing=spec["recompute"],
-        max_steps=spec["steps"],
+        max_steps=len(steps),
         max_length=None,
         learning_rate=spec["lr"],
         lr_scheduler_type="constant",
-        optim="adamw_torch_fused",
         bf16=spec["bf16"],
         use_cpu=not torch.cuda.is_available(),
         logging_steps=1,
@@ -61,24 +81,19 @@ def with_trl(model: Any, samples: Samples, spec: Spec, clock: Clock) -> list[flo
         report_to="none",
     )
     tokenizer = AutoTokenizer.from_pretrained(spec["model"])
-    rows = Dataset.from_list([*map(as_pair, samples[::2], samples[1::2])] if spec["paired"] else samples)
     reference = {"ref_model": copy.deepcopy(model)} if spec["paired"] else {}
-    trainer = InOrder(
-        model, args=settings, train_dataset=rows, processing_class=tokenizer, callbacks=[clock], **reference
-    )
-    trainer.train()
-    return [line["loss"] for line in trainer.state.log_history if "loss" in line]
+    parts = {"processing_class": tokenizer, "callbacks": [clock], "optimizers": (optimizer, None)}
+    return InOrder(model, args=settings, train_dataset=rows, **parts, **reference)
 
 
-def with_plain_loop(model: Any, samples: Samples, spec: Spec, clock: Clock) -> list[float]:
+def with_plain_loop(model: Any, steps: list[Samples], spec: Spec, clock: Clock) -> list[float]:
     """Right-padded batches of like length, the model's own loss, and fused AdamW."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model.to(device).train()
+    device = model.train().device.type
     optimizer = torch.optim.AdamW(model.parameters(), spec["lr"], weight_decay=0, fused=True)
     losses = []
-    clock.tick()
-    for start in range(0, spec["steps"] * spec["records"], spec["records"]):
-        step = sorted(samples[start : start + spec["records"]], key=lambda sample: len(sample["labels"]))
+    clock.on_train_begin()
+    for samples in steps:
+        step = sorted(samples, key=lambda sample: len(sample["labels"]))
         supervised = sum(label != -100 for sample in step for label in sample["labels"])
         total = torch.zeros((), device=device)
         for at in range(0, len(step), spec["batch"]):
@@ -96,19 +111,22 @@ def with_plain_loop(model: Any, samples: Samples, spec: Spec, clock: Clock) -> l
         optimizer.step()
         optimizer.zero_grad()
         losses.append(total.item())
-        clock.tick()
+        clock.on_step_end()
     return losses
 
 
 def main() -> None:
     spec = json.loads(sys.argv[1])
     lines = map(json.loads, Path(spec["dump"]).read_text().splitlines())
-    samples = [{"input_ids": line["input_ids"], "labels": line["labels"]} for line in lines]
+    samples = ({"input_ids": line["input_ids"], "labels": line["labels"]} for line in lines)
+    steps = [list(itertools.islice(samples, size)) for size in spec["step_sizes"]]
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as in Spanloom: it would make a plan for each new shape
     model, clock = AutoModelForCausalLM.from_pretrained(spec["model"], dtype=torch.float32), Clock()
-    losses = (with_trl if spec["trl"] else with_plain_loop)(model, samples, spec, clock)
+    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    losses = (with_trl if spec["trl"] else with_plain_loop)(model, steps, spec, clock)
     gpu = {"peak_gpu_bytes": torch.cuda.max_memory_allocated()} if torch.cuda.is_available() else {}
-    steps = zip(losses, clock.times, clock.times[1:], strict=False)
-    lines = (json.dumps({"loss": loss, "seconds": end - start} | gpu) + "\n" for loss, start, end in steps)
+    results = zip(losses, clock.seconds, strict=True)
+    lines = (json.dumps({"loss": loss, "seconds": seconds} | gpu) + "\n" for loss, seconds in results)
     (Path(spec["folder"]) / "metrics.jsonl").write_text("".join(lines))
 
 

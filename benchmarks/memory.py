@@ -13,10 +13,10 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from app.config import Config
 from app.data.sample import Sample
-from app.model.head import LogitTransform, summed_loss
+from app.model.head import ChunkedHead
+from app.parallel.mesh import Mesh
 from app.training.engine import Engine, Work
 from app.training.launch import launch
-from app.training.mesh import Mesh
 from app.training.rank import run_rank
 from benchmarks.runs import SMOLLM2, Trial
 from benchmarks.workloads import WORDS, Workload, chat, dataset_settings
@@ -40,7 +40,7 @@ def long_document(job: tuple[int, Path]) -> None:
     engine = Engine(model, Config(), mesh, pad_id=0)
     sample = Sample(np.arange(DOCUMENT, dtype=np.int32) % 512, np.arange(DOCUMENT) > 0)
     batch = engine.batcher.shard(engine.batcher.collate([sample], folded=False), mesh.cp_rank)
-    work = Work(None, [[batch]], [DOCUMENT], DOCUMENT, DOCUMENT)
+    work = Work(None, [[batch]], [DOCUMENT], DOCUMENT, DOCUMENT, engine.batcher.collator.budget)
     (folder / f"{cp}-{mesh.rank}").write_text(str(peak_bytes(lambda: engine.backward(work))))
 
 
@@ -55,14 +55,14 @@ def main() -> None:
     weight = torch.randn(49152, 64, requires_grad=True)
     for targets in (1024, 8192):
         hidden, tokens = torch.randn(targets, 64, requires_grad=True), torch.zeros(targets, dtype=torch.long)
-        peak = peak_bytes(lambda h=hidden, t=tokens: summed_loss(h, weight, None, t, LogitTransform()))
+        peak = peak_bytes(lambda h=hidden, t=tokens: ChunkedHead().summed_loss(h, weight, None, t))
         print(f"The loss head on {targets:,} targets: {peak / 2**20:.0f} MiB")
 
     def document(rng: random.Random) -> dict[str, object]:
         return chat("Go on.", " ".join(rng.choices(WORDS, k=1000)))
 
     with tempfile.TemporaryDirectory() as name:
-        workload = Workload(records=1, max_tokens=2048, look_alike=document)
+        workload = Workload(records=1, look_alike=document)
         trial = Trial(Path(name), SMOLLM2, workload, dataset_settings(workload, 2, Path(name), None, None))
         ours, theirs = trial.spanloom(2).peak_bytes / 2**30, trial.baseline(2, batch=1).peak_bytes / 2**30
         print(f"Micro-batches of {trial.tokens(0):,} tokens: {ours:.2f} GiB resident, and TRL {theirs:.2f}")

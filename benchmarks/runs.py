@@ -1,5 +1,6 @@
 """Run either trainer, in a process of its own, on the same tokens and with the same optimizer."""
 
+import itertools
 import json
 import os
 import re
@@ -13,6 +14,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
+from benchmarks.flops import needed_flops
 from benchmarks.workloads import Workload
 
 LR, DPO_LR = 2e-5, 1e-6
@@ -30,6 +32,7 @@ class Result:
 
 def run_process(arguments: list[str], log: Path, environment: dict[str, str] | None = None) -> int:
     """Run `python -m …`. Returns the peak resident bytes of the largest process that it started."""
+    log.parent.mkdir(exist_ok=True)
     with log.open("w") as file:
         command = [sys.executable, "-m", *arguments]
         process = subprocess.Popen(command, stdout=file, stderr=file, env=os.environ | (environment or {}))
@@ -40,7 +43,7 @@ def run_process(arguments: list[str], log: Path, environment: dict[str, str] | N
 
 
 class Trial:
-    """One model and one workload."""
+    """One model and one workload. Spanloom chooses its own micro-batches. `steps` leaves out the warm-up step."""
 
     def __init__(
         self, folder: Path, model: str, workload: Workload, dataset: dict[str, Any], bf16: bool = False
@@ -52,7 +55,6 @@ class Trial:
             "hydra": {"run": {"dir": str(folder)}, "output_subdir": None},
             "model": {"name_or_path": model},
             "dataset": dataset,
-            "collator": {"max_tokens": workload.max_tokens},
             "objective": {"name": "dpo" if workload.paired else "sft"},
             "optimizer": {"lr": self.lr, "schedule": "constant", "warmup_steps": 0},
             "parallel": {"dp": 1},
@@ -68,11 +70,10 @@ class Trial:
         self._dump = folder / "dump.jsonl"
         run_process(["app.preview", *self._config, f"preview.dump={self._dump}"], folder / "log")
         samples = [json.loads(line) for line in self._dump.read_text().splitlines()]
-        sides = 2 if workload.paired else 1
-        if sides * len({(sample.get("source"), sample["record"]) for sample in samples}) < len(samples):
-            sys.exit("A record gives several samples, so the two trainers' steps would differ.")
-        size = sides * workload.records
-        self.steps = [samples[at : at + size] for at in range(0, len(samples), size)][1:]
+        records = [list(own) for _, own in itertools.groupby(samples, lambda s: (s.get("source"), s["record"]))]
+        size = workload.records
+        steps = [list(itertools.chain(*records[at : at + size])) for at in range(0, len(records), size)]
+        self.steps, self._step_sizes = steps[1:], [len(step) for step in steps]
 
     def spanloom(self, steps: int, *overrides: str) -> Result:
         """DPO's reference pass comes before step 1. Its time is added to the steps', by their tokens."""
@@ -105,7 +106,7 @@ class Trial:
             "bf16": self.bf16,
             "trl": trl,
         }
-        spec |= {"steps": steps + 1, "records": self.workload.records, "batch": batch, "recompute": recompute}
+        spec |= {"step_sizes": self._step_sizes[: steps + 1], "batch": batch, "recompute": recompute}
         spec["paired"] = self.workload.paired
         return self._measure(["benchmarks.baseline", json.dumps(spec)], out, environment)
 
@@ -113,21 +114,9 @@ class Trial:
         return sum(len(sample["input_ids"]) for sample in self.steps[step])
 
     def needed_flops(self, step: int) -> float:
-        """Forwards and backwards: each distinct prefix once, causal attention, and logits only for targets."""
-        config = AutoConfig.from_pretrained(self.model)
-        width = config.num_attention_heads * config.head_dim
-        matrices = config.hidden_size * 2 * (width + config.num_key_value_heads * config.head_dim)
-        matrices += 3 * config.hidden_size * config.intermediate_size
-        tree: dict[int, Any] = {}
-        products = 0
-        for sample in self.steps[step]:
-            node = tree
-            for keys, token in enumerate(sample["input_ids"], start=1):
-                if token not in node:
-                    products += config.num_hidden_layers * (matrices + 2 * width * keys)
-                node = node.setdefault(token, {})
-            products += config.hidden_size * config.vocab_size * sum(label != -100 for label in sample["labels"])
-        return (8 if self.workload.paired else 6) * products  # the reference is one more forward pass
+        samples = [(sample["input_ids"], sample["labels"]) for sample in self.steps[step]]
+        flops = needed_flops(AutoConfig.from_pretrained(self.model), samples)
+        return flops * 4 / 3 if self.workload.paired else flops  # the reference is one more forward pass
 
     def _measure(self, arguments: list[str], out: str, environment: dict[str, str] | None = None) -> Result:
         resident = run_process(arguments, self.folder / "log", environment)

@@ -1,6 +1,7 @@
-"""python -m benchmarks.speed: Spanloom beside TRL on the CPU, in fp32, at the same loss."""
+"""python -m benchmarks.speed: Spanloom beside TRL on the CPU, at its default settings and the same loss."""
 
 import argparse
+import itertools
 import statistics
 import sys
 import tempfile
@@ -9,17 +10,17 @@ from pathlib import Path
 
 import torch
 
-from app.model.matmul import product
+from app.model.matmul import has_native_bf16, product
 from app.training.launch import CPU_ALLOCATOR
 from benchmarks.runs import SMOLLM2, Result, Trial, loss_gap
 from benchmarks.workloads import WORKLOADS, dataset_settings
 
-LOSS_TOLERANCE = 1e-3
+LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 0.05}
 
 
-def matrix_rate() -> float:
-    """FLOP/s of large fp32 products, through the faster of torch's two libraries."""
-    left, right = torch.randn(2, 2048, 2048)
+def matrix_rate(bf16: bool) -> float:
+    """FLOP/s of large products, through the faster of torch's two libraries."""
+    left, right = torch.randn(2, 2048, 2048, dtype=torch.bfloat16 if bf16 else torch.float32)
     seconds: dict[object, list[float]] = {torch.mm: [], product: []}
     for _ in range(12):
         for multiply, times in seconds.items():
@@ -34,17 +35,22 @@ def spread(values: list[float], digits: int) -> str:
     return f"{middle} ({min(values):.{digits}f}-{max(values):.{digits}f})" if len(values) > 1 else middle
 
 
-def compare(trial: Trial, steps: int, side_steps: int, compiled: bool) -> bool:
-    """Print a workload's table. Returns whether the losses agree."""
-    results: dict[str, Result] = {"TRL, fastest": trial.baseline(steps, batch=1)}
-    before = matrix_rate()
+def compare(trial: Trial, steps: int, side_steps: int, compiled: bool) -> float:
+    """Print a workload's table. Returns the largest gap between the losses.
+
+    In bf16, TRL has Spanloom's allocator settings. In fp32 it has them only in an explanatory row.
+    """
+    allocator = CPU_ALLOCATOR if trial.bf16 else None
+    results: dict[str, Result] = {"TRL, fastest": trial.baseline(steps, batch=1, environment=allocator)}
+    before = matrix_rate(trial.bf16)
     results["Spanloom"] = trial.spanloom(steps)
-    rate = (before + matrix_rate()) / 2
+    rate = (before + matrix_rate(trial.bf16)) / 2
     if compiled:
         results["Spanloom, compiled"] = trial.spanloom(steps, "train.compile=true")
     if side_steps:
         results["Spanloom, no sharing"] = trial.spanloom(side_steps, "collator.share_prefixes=false")
-        results["TRL, our allocator"] = trial.baseline(side_steps, batch=1, environment=CPU_ALLOCATOR)
+        if not trial.bf16:
+            results["TRL, our allocator"] = trial.baseline(side_steps, batch=1, environment=CPU_ALLOCATOR)
         results["TRL, defaults"] = trial.baseline(side_steps, batch=min(trial.workload.records, 8), recompute=True)
 
     fastest = results["TRL, fastest"]
@@ -57,7 +63,7 @@ def compare(trial: Trial, steps: int, side_steps: int, compiled: bool) -> bool:
     for name in {"Spanloom", "Spanloom, compiled"} & set(results):
         shares = [100 * trial.needed_flops(step) / s / rate for step, s in enumerate(results[name].seconds)]
         print(f"{name}: the needed arithmetic at {spread(shares, 0)}% of {rate / 1e9:.0f} GFLOP/s.", flush=True)
-    return all(loss_gap(result, fastest) <= LOSS_TOLERANCE for result in results.values())
+    return max(loss_gap(result, fastest) for result in results.values())
 
 
 def main() -> None:
@@ -67,8 +73,10 @@ def main() -> None:
     )
     parser.add_argument("--templates", type=Path, help="a folder with Qwen's templates; by default DATA/../templates")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    precisions = ["fp32", "bf16"] if has_native_bf16() else ["fp32"]
+    parser.add_argument("--precision", nargs="+", choices=LOSS_TOLERANCE, default=precisions)
     parser.add_argument("--steps", type=int, default=5, help="timed steps")
-    parser.add_argument("--side-steps", type=int, default=2, help="timed steps of the three explanatory rows")
+    parser.add_argument("--side-steps", type=int, default=2, help="timed steps of the explanatory rows")
     parser.add_argument("--quick", action="store_true", help="two steps of gsm8k, without the explanatory rows")
     parser.add_argument("--compile", action="store_true", help="add a row for train.compile=true")
     parser.add_argument("--model", default=SMOLLM2)
@@ -80,17 +88,22 @@ def main() -> None:
         data.parent / "templates" if data and (data.parent / "templates").is_dir() else None
     )
 
-    agreed = True
-    for name in options.only:
+    if not has_native_bf16() and "bf16" not in options.precision:
+        print("This processor has no native bf16, so there are no bf16 rows.")
+    disagreeing = []
+    for name, precision in itertools.product(options.only, options.precision):
         workload = WORKLOADS[name]
         stand_in = ", through a stand-in template" if workload.template and not templates else ""
-        print(f"\n{name}: {workload.file + stand_in if data else 'generated look-alike data'}\n", flush=True)
+        source = workload.file + stand_in if data else "generated look-alike data"
+        print(f"\n{name} in {precision}: {source}\n", flush=True)
         with tempfile.TemporaryDirectory() as folder:
             dataset = dataset_settings(workload, options.steps, Path(folder), data, templates)
-            trial = Trial(Path(folder), options.model, workload, dataset)
-            agreed &= compare(trial, options.steps, min(options.side_steps, options.steps), options.compile)
-    if not agreed:
-        sys.exit(f"The loss curves differ by more than {LOSS_TOLERANCE}.")
+            trial = Trial(Path(folder), options.model, workload, dataset, bf16=precision == "bf16")
+            gap = compare(trial, options.steps, min(options.side_steps, options.steps), options.compile)
+        if gap > LOSS_TOLERANCE[precision]:
+            disagreeing.append(f"{name} in {precision}, by more than {LOSS_TOLERANCE[precision]}")
+    if disagreeing:
+        sys.exit(f"The loss curves differ: {'; '.join(disagreeing)}.")
 
 
 if __name__ == "__main__":

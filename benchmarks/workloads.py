@@ -16,6 +16,9 @@ TEMPLATE = (
     "{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# As Qwen3's does, this one opens only the last answer with a block for reasoning, so each answer is a sample.
+_LAST_ANSWER = "{% if loop.last and m.role == 'assistant' %}<think>\n\n</think>\n\n{% endif %}"
+REASONING_TEMPLATE = TEMPLATE.replace("{{ m.content }}", _LAST_ANSWER + "{{ m.content }}")
 WORDS = ["the", "of", "and", "to", "in", "is", "that", "for", "it", "with", "as", "was", "on", "are", "by", "this"]
 
 
@@ -58,31 +61,51 @@ def full_row(rng: random.Random) -> Record:
 class Workload:
     records: int
     """In a step."""
-    max_tokens: int
     look_alike: Callable[[random.Random], Record]
     max_length: int = 2048
     file: str = ""
     template: str = ""
     settings: dict[str, Any] = field(default_factory=dict)
     paired: bool = False
+    sample_per_answer: bool = False
+    """Whether the template renders the last answer differently from earlier ones."""
 
 
 _QUESTIONS = {"kind": "prompt_completion", "as_chat": True, "columns": {"prompt": "question", "completion": "answer"}}
 WORKLOADS = {
-    "gsm8k": Workload(8, 2048, short_chat, file="gsm8k_train_first5000.jsonl", settings=_QUESTIONS),
-    "kto": Workload(8, 2048, long_tailed_chat, file="kto_en_demo.json"),
-    "drone": Workload(8, 2048, tool_request, file="drone_training.jsonl", template="Qwen-Qwen3-0.6B.jinja"),
+    "gsm8k": Workload(8, short_chat, file="gsm8k_train_first5000.jsonl", settings=_QUESTIONS),
+    "kto": Workload(8, long_tailed_chat, file="kto_en_demo.json"),
+    "drone": Workload(8, tool_request, file="drone_training.jsonl", template="Qwen-Qwen3-0.6B.jinja"),
     "tau": Workload(
         4,
-        10240,
         agent_episode,
         max_length=4096,
         file="tau_airline_gpt4o_first100.json",
         template="Qwen2.5-3B-Instruct.jinja",
         settings={"columns": {"messages": "traj"}},
     ),
-    "dpo": Workload(4, 4096, preference, file="orca_dpo_openai_validation.jsonl", paired=True),
+    "agent": Workload(
+        1,
+        agent_episode,
+        max_length=4096,
+        file="tau_airline_gpt4o_first100.json",
+        template="Qwen-Qwen3-0.6B.jinja",
+        settings={"columns": {"messages": "traj"}},
+        sample_per_answer=True,
+    ),
+    "dpo": Workload(4, preference, file="orca_dpo_openai_validation.jsonl", paired=True),
 }
+# Generated. All but one have Spanloom's default of 16 records in a step.
+GPU_WORKLOADS = {
+    "rows": Workload(16, full_row, max_length=4096),
+    "agent": Workload(16, agent_episode, max_length=8192, sample_per_answer=True),
+    "chat": Workload(16, short_chat),
+    "chat-64": Workload(64, short_chat),
+}
+
+
+def stand_in_template(workload: Workload) -> str:
+    return REASONING_TEMPLATE if workload.sample_per_answer else TEMPLATE
 
 
 def write_records(path: Path, records: Iterable[Record]) -> Path:
@@ -91,15 +114,18 @@ def write_records(path: Path, records: Iterable[Record]) -> Path:
     return path
 
 
-def dataset_settings(workload: Workload, steps: int, folder: Path, data: Path | None, templates: Path | None) -> Record:
-    """One step of tiny records to warm up on, and then the workload's own."""
+def dataset_settings(
+    workload: Workload, steps: int, folder: Path, data: Path | None, templates: Path | None, tiny_warm_up: bool = True
+) -> Record:
+    """One step of records to warm up on, and then the workload's own. A compiler should warm up on real sizes."""
     rng, count = random.Random(0), 2 * steps * workload.records  # some may be too long
-    tiny = (
-        preference(rng, (4, 8, 8)) if workload.paired else chat(words(rng, 4), words(rng, 8))
-        for _ in range(workload.records)
-    )
-    warm_up = write_records(folder / "warm.jsonl", tiny)
-    template: str | None = TEMPLATE
+
+    def tiny(rng: random.Random) -> Record:
+        return preference(rng, (4, 8, 8)) if workload.paired else chat(words(rng, 4), words(rng, 8))
+
+    first = tiny if tiny_warm_up else workload.look_alike
+    warm_up = write_records(folder / "warm.jsonl", (first(rng) for _ in range(workload.records)))
+    template: str | None = stand_in_template(workload)
     if data is None:
         own = {"path": str(write_records(folder / "own.jsonl", (workload.look_alike(rng) for _ in range(count))))}
     else:

@@ -31,8 +31,8 @@ _SHARDED_PASSES = 4  # times as much, since each gathers the weights and scatter
 _RECOMPUTED = 4 / 3  # one more forward pass, beside a forward and a backward one
 _AS_FAST = 1.02  # a setting this close to the fastest wins if it needs less memory
 _FALLBACK_SHARE = 0.7  # of the memory for activations that the setting before it took
-# What compiling saves on an H100 for each token, layer and unit of a layer's widths, by benchmarks/trace.py.
-_COMPILE_SAVES_SECONDS = 2.5e-11
+# What compiling saves on an H100 for each token, layer and unit of a layer's widths, as benchmarks.trace estimates it.
+_COMPILE_SAVES_SECONDS = 4e-11
 _COMPILE_SECONDS = 60  # a guess
 
 

@@ -1,0 +1,127 @@
+"""Cases that run a real command and look at what it leaves."""
+
+import json
+import math
+import shutil
+import statistics
+from pathlib import Path
+
+import torch
+
+from benchmarks.gpu.bench import Bench, Run, Skipped
+from benchmarks.runs import run_process
+from benchmarks.workloads import GPU_WORKLOADS, WORKLOADS
+
+# Relative, between two bf16 runs of the same steps. They are those of tests/training/test_bf16.py.
+_TOLERANCES = {"loss": 0.005, "grad_norm": 0.05}
+_ONE_GPU = "parallel.dp=1"
+_QUIET = "train.show_answers=0"
+_AGENT = GPU_WORKLOADS["agent"]
+
+
+def defaults(bench: Bench) -> str:
+    """The real command at its defaults: a Qwen3-0.6B shape on agent trajectories."""
+    run = bench.train(*bench.settings("Qwen3-0.6B", _AGENT, bench.steps + 1))
+    _require_fast_path(run)
+    assert any(run.folder.glob("model/*.safetensors")), "There is no export."
+    timed = run.steps[1:]
+    rates = [statistics.median(step[key] / step["seconds"] for step in timed) for key in ("tokens", "computed_tokens")]
+    return f"{run.line('Chose')}\n{rates[0]:,.0f} tokens/s, of which {rates[1]:,.0f} are computed. {_peak(run)}"
+
+
+def gradients(bench: Bench) -> str:
+    """Raw bf16 gradients against the stock model's in fp32, on one rank and on two CP ranks that share the card."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    tests = str(Path(__file__).parents[2] / "tests/training/test_bf16.py")
+    log = bench.folder / "pytest/log"
+    run_process(
+        ["pytest", tests, "-q", "--tb=short", "--show-capture=no", "-k", device], log, {"SPANLOOM_TEST_GPU": "1"}
+    )
+    return log.read_text().splitlines()[-1]
+
+
+def two_gpus(bench: Bench) -> str:
+    """DP, CP and FSDP2 over NCCL, against one GPU."""
+    if torch.cuda.device_count() == 1:  # a rehearsal with none takes two CPU ranks
+        raise Skipped("It needs two GPUs.")
+    settings = [*bench.settings("small", _AGENT, 3), _QUIET]
+    one = bench.train(*settings, _ONE_GPU)
+    layouts = ["parallel.dp=2", "parallel.dp=1 parallel.cp=2 parallel.shard=true"]
+    return "\n".join(f"{layout}: {_agree(bench.train(*settings, *layout.split()), one)}" for layout in layouts)
+
+
+def resume(bench: Bench) -> str:
+    """A checkpoint written in the background, and a run that resumes from it."""
+    settings = [*bench.settings("small", _AGENT, 4), _ONE_GPU, _QUIET, "checkpoint.every=2", "optimizer.lr=1e-3"]
+    unbroken, folder = bench.train(*settings), bench.folder / "resumed"
+    shutil.copytree(unbroken.folder, folder, ignore=shutil.ignore_patterns("model", "step-00000004"))
+    resumed = bench.train(*settings, folder=folder)
+    return f"{resumed.line('Resuming')}\n{_agree(resumed, unbroken)}"
+
+
+def compiled(bench: Bench) -> str:
+    """train.compile with activation checkpointing, against eager mode."""
+    settings = [*bench.settings("small", _AGENT, 4), _ONE_GPU, _QUIET, "train.activation_checkpointing=true"]
+    run = bench.train(*settings, "train.compile=true")
+    seconds = ", ".join(f"{value:.2f}" for value in run.series("seconds"))
+    return f"{_agree(run, bench.train(*settings, 'train.compile=false'))} The compiled steps took {seconds} s."
+
+
+def experts(bench: Bench) -> str:
+    """A mixture of experts in bf16, against fp32."""
+    settings = [*bench.settings("small-moe", GPU_WORKLOADS["chat"], 3), _ONE_GPU, _QUIET]
+    run = bench.train(*settings)
+    _require_fast_path(run)
+    return _agree(run, bench.train(*settings, "train.precision=fp32"))
+
+
+def dpo(bench: Bench) -> str:
+    """DPO with LoRA. Until the first update the policy is the reference, so the first loss is ln 2."""
+    settings = [*bench.settings("Qwen3-0.6B", WORKLOADS["dpo"], 3), _ONE_GPU, _QUIET]
+    run = bench.train(*settings, "objective=dpo", "lora.rank=16")
+    _require_fast_path(run)
+    first = run.series("loss")[0]
+    assert math.isclose(first, math.log(2), rel_tol=0.05), f"The first loss is {first}."
+    return f"The first loss is {first:.4f}. {_peak(run)}"
+
+
+def generation(bench: Bench) -> str:
+    """Generated answers, from a model that has learnt two records by heart."""
+    records = bench.folder / "answers.jsonl"
+    turns = [("the of and", "to in is that"), ("for it with", "as was on are")]
+    chats = [[{"role": "user", "content": ask}, {"role": "assistant", "content": answer}] for ask, answer in turns]
+    records.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    settings = [*bench.settings("small", GPU_WORKLOADS["chat"], 1), f"dataset.path={records}", _ONE_GPU]
+    run = bench.train(*settings, "train.epochs=200", "optimizer.lr=3e-3", "train.show_answers=2")
+    answers = json.loads((run.folder / "answers.json").read_text())
+    assert len(answers) == 2 and all(a["before"] != a["after"] == a["expected"] for a in answers), answers
+    return "Both answers are right after training."
+
+
+def out_of_memory(bench: Bench) -> str:
+    """A budget that was chosen for a far larger card runs out of memory, and the run goes on with a smaller one."""
+    if bench.rehearsal:
+        raise Skipped("A tiny model does not run out of memory.")
+    settings = [*bench.settings("Qwen3-0.6B", GPU_WORKLOADS["rows"], 2), _ONE_GPU, _QUIET, "checkpoint.every=null"]
+    run = bench.train(*settings, "train.device_memory=1000", "train.batch_size=32")
+    usual = bench.train(*settings, "train.batch_size=32")
+    return f"{run.line('A rank ran out of memory')}\n{_agree(run, usual)}"
+
+
+def _require_fast_path(run: Run) -> None:
+    for warning in ("varlen_attn does not support", "Taking the same step again"):
+        assert warning not in run.log, run.line(warning)
+
+
+def _agree(run: Run, other: Run) -> str:
+    gaps = {}
+    for name, tolerance in _TOLERANCES.items():
+        found, wanted = run.series(name), other.series(name)
+        gaps[name] = max(abs(a / b - 1) for a, b in zip(found, wanted, strict=True))
+        assert gaps[name] <= tolerance, f"{name} differs: {found} against {wanted}"
+    return f"The losses agree to {gaps['loss']:.0e}, and the gradient norms to {gaps['grad_norm']:.0e}."
+
+
+def _peak(run: Run) -> str:
+    peak = run.steps[-1].get("peak_gpu_bytes")
+    return "" if peak is None else f"The peak is {peak / 2**30:.1f} GiB."

@@ -1,0 +1,148 @@
+"""python -m benchmarks.trace: an estimate of a step on an H100, from the kernels that it would launch. Needs no GPU."""
+
+import argparse
+import io
+import itertools
+import random
+import tempfile
+from collections import defaultdict
+from contextlib import redirect_stdout
+from dataclasses import dataclass, replace
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from app.batching.steps import BatchSettings, epoch_steps
+from app.config import Config, DatasetConfig, ModelConfig, ParallelConfig, Precision, TrainConfig
+from app.parallel.mesh import Mesh
+from app.training.devices import Device
+from app.training.engine import Engine
+from app.training.execution import Execution
+from app.training.footprint import Footprint, Load
+from app.training.job import Job, model_shape, prepare_job
+from app.training.optimizer import build_optimizer, clip, update
+from app.training.planner import plan_execution
+from benchmarks.flops import H100_FLOPS, needed_flops
+from benchmarks.models import SHAPES, Shape, config_of, word_tokenizer
+from benchmarks.trace.fusion import tracing_compiler
+from benchmarks.trace.prices import Kernel, Kind
+from benchmarks.trace.recorder import Recorder
+from benchmarks.workloads import GPU_WORKLOADS, Workload, stand_in_template, write_records
+
+H100 = Device("cuda", 79 * 2**30)
+_RUN_STEPS = 1000  # the length of the run that the planner chooses for
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Of one step, from casting the weights to the optimizer's update."""
+
+    execution: Execution
+    tokens: int
+    """Computed, so a shared prefix counts once."""
+    flops: float
+    kernels: list[Kernel]
+    peak_bytes: int
+    dry_run_bytes: float
+    """What `train.dry_run` gives for the same step, less its allowance for the CUDA context."""
+
+    @property
+    def seconds(self) -> float:
+        return sum(kernel.seconds for kernel in self.kernels)
+
+    @property
+    def mfu(self) -> float:
+        return self.flops / self.seconds / H100_FLOPS
+
+
+def make_job(folder: Path, shape: Shape, workload: Workload) -> Job:
+    """One step's records, for a model that has no weights."""
+    config_of(shape).save_pretrained(folder)
+    word_tokenizer().save_pretrained(folder)
+    rng = random.Random(0)
+    path = write_records(folder / "data.jsonl", (workload.look_alike(rng) for _ in range(workload.records)))
+    dataset = DatasetConfig(
+        path=str(path), chat_template=stand_in_template(workload), max_length=workload.max_length, cache_dir=str(folder)
+    )
+    train = TrainConfig(batch_size=workload.records, precision=Precision.bf16)
+    return prepare_job(Config(model=ModelConfig(str(folder)), dataset=dataset, parallel=ParallelConfig(1), train=train))
+
+
+def estimate(job: Job, compile: bool | None = None) -> Estimate:
+    """With the settings that Spanloom chooses for a long run on an 80 GB card."""
+    config, corpus, model = job.config, job.data.train, model_shape(job)
+    config, batches = replace(config, train=replace(config.train, compile=compile)), BatchSettings.of(config)
+    execution = plan_execution(config, job.data, model, H100, batches, _RUN_STEPS)
+    footprint, recorder = Footprint(model, config, 1, "cuda"), Recorder()
+    recorder.hold(list(model.parameters()))
+    # torch would refuse the fused optimizer for meta tensors.
+    with tracing_compiler(recorder), recorder, mock.patch("torch.optim.adam._device_dtype_check_for_fused"):
+        engine, optimizer = (
+            Engine(model, config, Mesh(torch.device("meta")), 0),
+            build_optimizer(model, config.optimizer),
+        )
+        engine.use(replace(execution, cheaper=(), compile_is_optional=False))
+        [work] = itertools.islice(engine.prefetched(epoch_steps(corpus, batches, 1)), 1)
+        for _ in range(2):  # the first step also makes the optimizer's state
+            recorder.kernels.clear()
+            engine.backward(work)
+            clip(model, norm=2.0, max_norm=1.0)
+            update(optimizer, lr=1e-5)
+    samples = [corpus.sample(index) for index in work.step.samples]
+    flops = needed_flops(model.config, [(sample.input_ids.tolist(), sample.labels.tolist()) for sample in samples])
+    tokens = sum(batch.input_ids.numel() for batches in work.passes for batch in batches)
+    memory = footprint.memory(Load.of(work.passes), execution.memory.activation_checkpointing)
+    dry_run_bytes = sum(memory.values()) - memory["runtime"]
+    return Estimate(execution, tokens, flops, recorder.kernels, recorder.peak_bytes, dry_run_bytes)
+
+
+def row(title: str, found: Estimate) -> list[str]:
+    settings, tokens = found.execution, found.tokens
+    chosen = [f"{settings.memory.max_tokens:,} tokens", "compiled" if settings.compile else "eager"]
+    if settings.memory.activation_checkpointing:
+        chosen.append("checkpointed")
+    return [
+        title,
+        ", ".join(chosen),
+        f"{tokens:,}",
+        f"{len(found.kernels) / tokens:.2f}",
+        f"{sum(kernel.bytes for kernel in found.kernels) / tokens / 1e6:.1f}",
+        f"{found.peak_bytes / 2**30:.1f} ({found.dry_run_bytes / 2**30:.1f})",
+        f"{found.peak_bytes / tokens / 2**20:.1f}",
+        f"{1e3 * found.seconds:.0f}",
+        f"{found.mfu:.0%}",
+    ]
+
+
+def print_kernels(found: Estimate) -> None:
+    groups = defaultdict(list)
+    for kernel in found.kernels:
+        groups[kernel.name if kernel.kind is Kind.other else kernel.kind.value].append(kernel.seconds)
+    for name, seconds in sorted(groups.items(), key=lambda group: -sum(group[1]))[:20]:
+        print(f"    {1e3 * sum(seconds):7.1f} ms {len(seconds):6} x {name}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=[name for name in SHAPES if "num_experts" not in SHAPES[name]])
+    parser.add_argument("--only", nargs="+", choices=GPU_WORKLOADS, default=list(GPU_WORKLOADS))
+    parser.add_argument("--eager", action="store_true", help="as with train.compile=false")
+    parser.add_argument("--kernels", action="store_true", help="list the kernels that take the most time")
+    parser.set_defaults(model="Qwen3-1.7B")
+    options = parser.parse_args()
+    columns = ["Workload", "Chosen", "Tokens", "Kernels a token", "MB moved a token", "Peak GiB (dry run)"]
+    columns += ["Peak MiB a token", "Estimated ms", "Estimated MFU"]
+    print(f"An estimate for one step of {options.model} on an H100. Nothing here ran on a GPU.\n")
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    for name in options.only:
+        with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+            job = make_job(Path(folder), SHAPES[options.model], GPU_WORKLOADS[name])
+            found = estimate(job, compile=False if options.eager else None)
+        print(f"| {' | '.join(row(name, found))} |", flush=True)
+        if options.kernels:
+            print_kernels(found)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""Records the kernels and the live memory of operators on meta tensors, which take Spanloom's CUDA path."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.trace.prices import Kernel, Kind
+
+aten = torch.ops.aten
+_MATMULS = {aten.mm, aten.addmm, aten.bmm}
+_NO_KERNEL = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+_NO_KERNEL |= {aten._unsafe_view, aten.lift_fresh}
+# These read only as much of their first argument as they write.
+_GATHERS = {aten.index_select, aten.embedding, aten.gather, aten.index}
+# These change only as much of their first argument as their last one holds.
+_SCATTERS = {aten.index_add_, aten.index_put_, aten.scatter_}
+# These do not read their first argument.
+_FILLS = {aten.copy_, aten.zero_, aten.fill_, aten.zeros_like, aten.ones_like, aten.new_zeros, aten.new_full}
+
+
+def _size(tensor: Tensor) -> int:
+    """An expanded tensor counts as what it was expanded from."""
+    return min(tensor.nbytes, tensor.untyped_storage().nbytes())
+
+
+def _on_device(values: object) -> list[Tensor]:
+    return [value for value in tree_leaves(values) if isinstance(value, Tensor) and value.is_meta]
+
+
+class Recorder(TorchDispatchMode):
+    """An eager operator is one kernel. A compiled graph reports its own kernels through `compiled`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kernels: list[Kernel] = []
+        self.peak_bytes = self._live_bytes = 0
+        self._live: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._uploaded: weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor] = weakref.WeakKeyDictionary()
+        self._in_graph = False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def hold(self, tensors: object) -> None:
+        """Count these tensors' memory until they are freed."""
+        for storage in (tensor.untyped_storage() for tensor in _on_device(tensors)):
+            if storage not in self._live:
+                self._live.add(storage)
+                self._change_memory(storage.nbytes())
+                weakref.finalize(storage, self._change_memory, -storage.nbytes())
+
+    @contextmanager
+    def compiled(self, fused: Sequence[Kernel], temporary_bytes: int) -> Iterator[None]:
+        """Around a graph's operators. Only its matrix products run as they are; `fused` replaces the rest."""
+        self.kernels += fused
+        self._in_graph = True
+        self._change_memory(temporary_bytes)
+        yield
+        self._change_memory(-temporary_bytes)
+        self._in_graph = False
+
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is aten._to_copy.default and args[0].is_meta and kwargs.get("device") == torch.device("cpu"):
+            return torch.zeros(args[0].shape, dtype=args[0].dtype)  # the step's metrics, which have no values here
+        result = func(*args, **kwargs)
+        if func is aten._to_copy.default and args[0].is_cpu and result.is_meta:
+            self._uploaded[result.untyped_storage()] = args[0]
+        if not self._in_graph:
+            self.hold(result)
+        inputs, outputs = _on_device([args, {k: v for k, v in kwargs.items() if k != "out"}]), _on_device(result)
+        launches = not func.is_view and func.overloadpacket not in _NO_KERNEL and (inputs or outputs)
+        if launches and (func.overloadpacket in _MATMULS or not self._in_graph):
+            self.kernels += self._kernels(func, args, inputs, outputs)
+        return result
+
+    def _kernels(self, func: OpOverload, args: Any, inputs: list[Tensor], outputs: list[Tensor]) -> list[Kernel]:
+        name, operator = func.overloadpacket.__name__, func.overloadpacket
+        read, written = sum(map(_size, inputs)), sum(map(_size, outputs))
+        if operator in _MATMULS:
+            return [Kernel(name, read + written, Kind.matmul, 2 * outputs[0].numel() * args[-1].shape[-2])]
+        if func.namespace == "torch_attn":
+            return self._attention(name, inputs, read + written)
+        if operator in _GATHERS:
+            read += written - _size(inputs[0])
+        elif operator in _SCATTERS:
+            read, written = 2 * _size(inputs[-1]), _size(inputs[-1])
+        elif operator in _FILLS:
+            read -= _size(inputs[0])
+        elif not outputs:  # a list of tensors that are changed in place, such as by the optimizer
+            changed = [value for value, spec in zip(args, func._schema.arguments, strict=False) if spec.is_write]
+            written = sum(map(_size, _on_device(changed)))
+        return [Kernel(name, read + written)]
+
+    def _attention(self, name: str, inputs: list[Tensor], moved: int) -> list[Kernel]:
+        """Causal. The backward pass takes five products to the forward pass's two, and sums dQ in fp32."""
+        offsets = [tensor for tensor in inputs if tensor.dtype is torch.int32]
+        queries, keys = (self._uploaded[tensor.untyped_storage()].diff().long() for tensor in offsets)
+        pairs = int((queries * keys - queries * (queries - 1) // 2).sum())
+        product = 2 * pairs * inputs[0].shape[1] * inputs[0].shape[2]
+        if "backward" not in name:
+            return [Kernel(name, moved, Kind.attention, 2 * product)]
+        query = _size(inputs[0])
+        # Around the main kernel: the row sums of dO * O, the rounding of dQ, and the sums over grouped heads.
+        around = [Kernel(f"{name} (around)", share * query, Kind.attention) for share in (4, 3, 2, 2)]
+        return [Kernel(name, moved, Kind.attention, 5 * product), *around]
+
+    def _change_memory(self, change: int) -> None:
+        self._live_bytes += change
+        self.peak_bytes = max(self.peak_bytes, self._live_bytes)
