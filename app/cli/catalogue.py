@@ -28,7 +28,7 @@ _COMMON = {
     "model.name_or_path=ID_OR_FOLDER": "Any causal language model",
     "dataset=chat dataset.path=FILE": "Your own records",
     "dataset.split=train[64:] dataset.eval_split=train[:64]": "Hold some out",
-    "dataset.max_length=4096 collator.max_tokens=8192": "The longest sample, and a forward pass",
+    "dataset.max_length=4096": "The longest sample, in tokens",
     "train.batch_size=32 train.epochs=2 optimizer.lr=2e-5": "",
     "lora.rank=16": "Train an adapter",
     "parallel.cp=2 parallel.shard=true": "Context parallelism, and FSDP2",
