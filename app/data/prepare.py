@@ -33,6 +33,7 @@ from app.messages import UserError, say, warn
 NOT_IN_KEY = ("path", "eval_path", "eval_split", "chat_template", "cache_dir", "workers", "skip_missing_shards")
 # How much of a stream is read ahead of the job.
 FIRST_RECORDS = 1000
+_PACKAGE = Path(__file__).parent
 
 
 def prepare_data(
@@ -111,7 +112,7 @@ def _digest(text: str) -> str:
 
 def software() -> str:
     """Changes with this package's code and with the libraries that tokenize."""
-    code = [path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
+    code = [path.read_text(encoding="utf-8") for path in sorted(_PACKAGE.rglob("*.py"))]
     return _digest(json.dumps([code, [version(name) for name in ("transformers", "tokenizers", "jinja2")]]))
 
 

@@ -27,6 +27,16 @@ def test_the_key_follows_everything_that_changes_the_tokens(tmp_path):
     assert len(set(folders)) == len(folders)
 
 
+def test_the_key_follows_the_code_in_subfolders(tmp_path, monkeypatch):
+    monkeypatch.setattr(prepare, "_PACKAGE", tmp_path)
+    module, path = tmp_path / "chat" / "masking.py", write_lines(tmp_path / "d.jsonl", [chat("q", "a")])
+    module.parent.mkdir()
+    module.write_text("before")
+    before = folder(path)
+    module.write_text("after")
+    assert folder(path) != before
+
+
 def test_a_warm_start_tokenizes_nothing_and_still_reports_drops(tmp_path, monkeypatch, capsys):
     path = write_lines(tmp_path / "d.jsonl", [chat("q", "a"), chat("q")])
     cold, said = pairs(load(path).train), capsys.readouterr()
