@@ -7,17 +7,17 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
 from app.cli import command
-from app.cluster import use_expandable_segments
 from app.config import Config
+from app.config.validation.run import validate_training
+from app.launch.cluster import use_expandable_segments
 from app.report.sweep import Sweep
-from app.validation.run import validate_training
 
 
 def main(config: Config, sweep: Sweep) -> float | None:
     """Returns the last held-out loss, for a sweeper to minimise."""
     validate_training(config)
     use_expandable_segments(os.environ)
-    from app.training.start import run_job  # imports torch, which a mistake in the config need not wait for
+    from app.launch.run import run_job  # imports torch, which a mistake in the config need not wait for
 
     hydra = HydraConfig.get()
     if hydra.mode is not RunMode.MULTIRUN:

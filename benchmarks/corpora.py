@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from app.batching.steps import BatchSettings, all_steps
+from app.batching.sampler import BatchSettings, all_steps
 from app.config import DatasetConfig, DatasetKind, Overlong
 from app.data.prepare import prepare_data
 from benchmarks.loading import peak_mib

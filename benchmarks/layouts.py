@@ -1,10 +1,10 @@
 """python -m benchmarks.layouts: the dry run's estimates for large layouts, as the manual's table has them."""
 
 from app.config import Config, LoraConfig, ModelConfig, ParallelConfig, Precision, TrainConfig
-from app.model.building import adapt
+from app.launch.footprint import Footprint, Load
+from app.model.build import adapt
 from app.model.loading import empty_model
 from app.model.vocabulary import NewTokens
-from app.training.footprint import Footprint, Load
 from benchmarks.models import SHAPES, config_of
 
 GPUS_IN_A_MACHINE = 8

@@ -9,20 +9,20 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from app.batching.steps import BatchSettings
+from app.batching.sampler import BatchSettings
+from app.checkpoint.export import Exporter
+from app.checkpoint.fingerprint import Identity
+from app.checkpoint.manifest import Progress, Run
+from app.checkpoint.outputs import Outputs
+from app.checkpoint.resume import Plan
+from app.checkpoint.state import Saver, State
 from app.config import Config, ModelConfig, ParallelConfig
+from app.launch.launcher import launch
 from app.model.vocabulary import NewTokens
 from app.parallel.mesh import Mesh
 from app.training.engine import Engine
-from app.training.export import Exporter
-from app.training.identity import Identity
-from app.training.launch import launch
-from app.training.manifest import Progress, Run
 from app.training.optimizer import build_optimizer, update
-from app.training.outputs import Outputs
 from app.training.rank import run_rank
-from app.training.resume import Plan
-from app.training.state import Saver, State
 from benchmarks.models import SHAPES, save_model
 
 

@@ -10,7 +10,7 @@ import torch
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 
 from app.config import DatasetConfig
-from app.data.indexed import open_token_files, write_indexed
+from app.data.sources.token_files import open_token_files, write_indexed
 
 
 def agrees(folder: Path, vocabulary: int, dtype: type) -> bool:

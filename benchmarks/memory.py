@@ -13,10 +13,10 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from app.config import Config
 from app.data.sample import Sample
+from app.launch.launcher import launch
 from app.model.head import ChunkedHead
 from app.parallel.mesh import Mesh
 from app.training.engine import Engine, Work
-from app.training.launch import launch
 from app.training.rank import run_rank
 from benchmarks.runs import SMOLLM2, Trial
 from benchmarks.workloads import WORDS, Workload, chat, dataset_settings

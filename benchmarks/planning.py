@@ -7,7 +7,7 @@ import numpy as np
 from app.batching.batcher import Batcher
 from app.batching.costs import Costs
 from app.batching.packing import pack
-from app.batching.steps import Step
+from app.batching.sampler import Step
 from app.config import CollatorConfig
 from app.data.sample import Sample
 

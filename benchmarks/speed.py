@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
+from app.launch.launcher import CPU_ALLOCATOR
 from app.model.matmul import has_native_bf16, product
-from app.training.launch import CPU_ALLOCATOR
 from benchmarks.runs import SMOLLM2, Result, Trial, loss_gap
 from benchmarks.workloads import WORKLOADS, dataset_settings
 

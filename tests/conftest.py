@@ -18,6 +18,8 @@ from hypothesis import settings
 
 from tests.helpers import load, marked, pairs, save_tiny, tiny_tokenizer, write_lines
 
+pytest_plugins = ["tests.wandb_runs"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

@@ -16,14 +16,14 @@ from hydra import compose, initialize_config_dir
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from app.batching.steps import epoch_steps
+from app.batching.sampler import epoch_steps
 from app.cli.catalogue import CONF, register
 from app.cli.command import to_config
 from app.config import DatasetConfig
 from app.data.prepare import prepare_data
+from app.launch.run import run_job
 from app.parallel.mesh import Mesh
 from app.training import loop
-from app.training.start import run_job
 
 ROOT = Path(__file__).parents[1]
 TEMPLATES = ROOT / "tests" / "templates"
@@ -242,7 +242,7 @@ def train_config(config):
     def here(orders, *_, **__):
         return loop.train(orders.job, orders.plan, Mesh(torch.device("cpu")), lambda: 0)
 
-    with mock.patch("app.training.start.launch", here):
+    with mock.patch("app.launch.run.launch", here):
         return run_job(config)
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from app.batching.collators import Batch
+from app.batching.batch import Batch
 from app.batching.packing import in_order
-from app.batching.prefixes import Ints
+from app.batching.prefix_tree import Ints
 
 # Padding attends only within runs of this length, so that a long tail costs little.
 _PADDING_RUN = 64

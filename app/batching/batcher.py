@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from app.batching.collators import Batch, bshd_width, collate
+from app.batching.balance import across_ranks, by_length, deal, even_rows, packed_rows
+from app.batching.batch import Batch, bshd_width, collate
 from app.batching.costs import Costs
-from app.batching.grouping import across_ranks, by_length, deal, even_rows, packed_rows
 from app.batching.microbatch import MicroBatch, shard
-from app.batching.prefixes import Lineup
-from app.batching.steps import Step
+from app.batching.prefix_tree import Lineup
+from app.batching.sampler import Step
 from app.config import CollatorConfig, Layout
 from app.data.corpus import Corpus
 from app.data.sample import Sample

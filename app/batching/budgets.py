@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from app.batching.batch import bshd_width, round_up
 from app.batching.batcher import Batcher
-from app.batching.collators import bshd_width, round_up
-from app.batching.prefixes import shared_lengths
-from app.batching.steps import BatchSettings, Step, epoch_steps
+from app.batching.prefix_tree import shared_lengths
+from app.batching.sampler import BatchSettings, Step, epoch_steps
 from app.config import DEFAULT_ROW_TOKENS, Layout
 from app.data.corpus import Corpus
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from app.batching.prefixes import Ints
+from app.batching.prefix_tree import Ints
 
 
 @dataclass(frozen=True)

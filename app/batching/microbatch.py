@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from app.batching.attention_plan import AttentionPlan, plan_attention
-from app.batching.collators import Batch
+from app.batching.batch import Batch
+from app.batching.context_parallel import owners
 from app.batching.costs import Costs
-from app.batching.owners import owners
-from app.batching.prefixes import Ints
+from app.batching.prefix_tree import Ints
 
 
 @dataclass(frozen=True)

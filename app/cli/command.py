@@ -21,8 +21,8 @@ from omegaconf.errors import OmegaConfBaseException
 from app.cli.arguments import flags_last, is_sweep, quoted
 from app.cli.catalogue import CONF, help_text, register, require_known
 from app.config import Config
+from app.config.validation.run import validate
 from app.messages import UserError, first_line, printable
-from app.validation.run import validate
 
 
 def to_config(composed: DictConfig) -> Config:

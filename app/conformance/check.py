@@ -13,9 +13,9 @@ from transformers import PreTrainedTokenizerFast
 from app.config import DatasetConfig
 from app.conformance.cases import CASES, TOOLS
 from app.conformance.oracle import Oracle, Wrong
+from app.data.chat.template import load_template, template_text
 from app.data.record import BadRecord
-from app.data.template import load_template, template_text
-from app.data.tokenizing import RowTokenizer
+from app.data.row_tokenizer import RowTokenizer
 from app.messages import UserError
 
 # What looks like a special token. A template comes without its tokenizer, so each of these is made one.

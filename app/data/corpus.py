@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from app.data.bidirectional import SpanRule
 from app.data.sample import Sample
-from app.data.store import Store
+from app.data.store.token_store import Store
+from app.objectives.bidirectional import SpanRule
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from app.data.corpus import Corpus, Part
-from app.data.streaming import Stream, first_pass
+from app.data.stream import Stream, first_pass
 
 
 @dataclass(frozen=True)

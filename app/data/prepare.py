@@ -12,22 +12,22 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from app.config import DatasetConfig, DatasetKind
-from app.data.bidirectional import SpanRule
-from app.data.building import build_chunks
+from app.config.sources import Wanted, wanted_splits
+from app.config.splits import Split
+from app.data.chat.template import load_template
 from app.data.corpus import Corpus, Part
 from app.data.dataset import Data
-from app.data.indexed import TokenFiles
-from app.data.mapping import map_chunks
-from app.data.notes import Note
-from app.data.selection import Wanted, wanted_splits
-from app.data.shards import Head, list_shards
-from app.data.sources import Source, open_source
-from app.data.splits import Split
-from app.data.store import Chunk, default_cache, open_store
-from app.data.streaming import Lane, Stream
-from app.data.template import load_template
-from app.data.tokenizing import RowTokenizer
+from app.data.issues import Note
+from app.data.row_tokenizer import RowTokenizer
+from app.data.sources.locate import Source, open_source
+from app.data.sources.shards import Head, list_shards
+from app.data.sources.token_files import TokenFiles
+from app.data.store.build import build_chunks
+from app.data.store.mapped import map_chunks
+from app.data.store.token_store import Chunk, default_cache, open_store
+from app.data.stream import Lane, Stream
 from app.messages import UserError, say, warn
+from app.objectives.bidirectional import SpanRule
 
 # Settings that leave one split's tokens as they are, or that the key holds by their contents.
 NOT_IN_KEY = ("path", "eval_path", "eval_split", "chat_template", "cache_dir", "workers", "skip_missing_shards")

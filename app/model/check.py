@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from app.batching.batcher import Batcher
-from app.batching.prefixes import MIN_SHARE
+from app.batching.prefix_tree import MIN_SHARE
 from app.config import Side
 from app.data.sample import Sample
 from app.messages import UserError, first_line
-from app.model.attention import PlanDropped
-from app.model.scorer import Scorer
+from app.model.forward import Scorer
+from app.model.mixers.attention.function import PlanDropped
 from app.model.support import OWN_ATTENTION, configured_window
 
 _LENGTHS = (29, 7, 18, 11)

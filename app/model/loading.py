@@ -23,11 +23,11 @@ from transformers import (
 )
 
 from app.config import Config, ModelConfig
-from app.data.bidirectional import SpanRule
 from app.data.dataset import Data
 from app.data.prepare import prepare_data
 from app.messages import UserError, first_line
 from app.model.vocabulary import add_tokens
+from app.objectives.bidirectional import SpanRule
 
 
 def load_config(model: ModelConfig) -> PreTrainedConfig:

@@ -4,8 +4,8 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
 from app.config import Config, Layout
 from app.messages import UserError, warn
+from app.model.forward import Route
 from app.model.positions import rope_limits
-from app.model.scorer import Route
 
 OWN_ATTENTION = "Add collator=bshd parallel.cp=1, which runs the model's own attention for any causal objective."
 _PLANNED_LAYERS = {"attention", "full_attention", "sliding_attention"}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from app.data.template import load_template, template_text
+from app.data.chat.template import load_template, template_text
 from app.messages import say
 
 _MARKER = re.compile(r"<[^<>\s'\"{}]+>")

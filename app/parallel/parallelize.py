@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from app.config import ParallelConfig
+from app.model.forward import Scorer
 from app.model.lora import plain_tensors
-from app.model.scorer import Scorer
 from app.model.weights import Weights, fill, materialize
 from app.parallel.collectives import CollectiveLog
+from app.parallel.fsdp import Sharded
 from app.parallel.mesh import Mesh
 from app.parallel.replicated import Replicated
-from app.parallel.sharded import Sharded
 
 
 class Parallelized(Protocol):

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import nn
 
 from app.batching.packing import in_order
+from app.model.forward import Scorer
 from app.model.precision import WorkingWeights
-from app.model.scorer import Scorer
 from app.parallel.mesh import Mesh
 
 # Parameters in one all-reduce. A larger matrix goes alone, and is reduced where it lies.

@@ -8,7 +8,7 @@ import numpy as np
 
 from app.batching.batcher import Batcher
 from app.batching.budgets import BudgetSurvey, longest_unit, sample_steps
-from app.batching.steps import BatchSettings, epoch_steps
+from app.batching.sampler import BatchSettings, epoch_steps
 from app.config import CollatorConfig, Config, Layout
 from app.data.corpus import Corpus
 

@@ -12,8 +12,8 @@ from rich.console import Console, RenderableType
 
 from app.data.corpus import Corpus
 from app.data.dataset import Data
-from app.data.indexed import write_indexed
-from app.data.text import Ids
+from app.data.sources.token_files import write_indexed
+from app.data.tokenize.documents import Ids
 from app.messages import UserError, say, warn
 
 _PAGE = """<!DOCTYPE html>

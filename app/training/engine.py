@@ -14,23 +14,23 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from app.batching.batcher import Batcher
 from app.batching.microbatch import moved
-from app.batching.steps import BatchSettings, Step, epoch_steps
+from app.batching.sampler import BatchSettings, Step, epoch_steps
 from app.config import Config, Objective, Precision
+from app.config.execution import Execution, Failure
 from app.data.corpus import Corpus
 from app.messages import warn
-from app.model.building import build_model
+from app.model.build import build_model
 from app.model.check import check_at_start, probe_documents
 from app.model.costs import estimate_costs
-from app.model.scorer import Route, Scorer
+from app.model.forward import Route, Scorer
 from app.model.tuning import speed_up, without_dropout
 from app.model.vocabulary import NewTokens
 from app.model.weights import Weights
+from app.objectives import base as objectives
 from app.parallel.collectives import CollectiveLog, ContextGroup
 from app.parallel.mesh import Mesh
 from app.parallel.parallelize import count_shards, parallelize, squared_norm_share
 from app.prefetch import one_ahead
-from app.training import objectives
-from app.training.execution import Execution, Failure
 from app.training.passes import Batches, run_passes
 
 # Records that evaluation lays out together. Their number does not change the result.

@@ -8,20 +8,20 @@ from dataclasses import replace
 
 import torch
 
-from app.batching.steps import Step, all_steps
+from app.batching.sampler import Step, all_steps
+from app.checkpoint.resume import Plan
+from app.checkpoint.state import Saver, State
 from app.config import Config
+from app.config.execution import Execution
+from app.launch.job import Job
 from app.messages import UserError
 from app.parallel.mesh import Mesh
-from app.training.answers import Answers
 from app.training.engine import Engine, Work
-from app.training.execution import Execution
-from app.training.job import Job
+from app.training.evaluation.answers import Answers
 from app.training.metrics import Metrics
 from app.training.optimizer import build_optimizer, clip, learning_rate, update
 from app.training.publishing import publish
 from app.training.reference import take_references
-from app.training.resume import Plan
-from app.training.state import Saver, State
 
 _RECORDS_NAMED = 32
 _UNREADABLE = 255  # above any signal's number

@@ -7,10 +7,10 @@ import torch
 
 from app.batching.microbatch import MicroBatch
 from app.compat.recovery import compiler_failure
+from app.config.execution import Failure
 from app.messages import first_line, warn
 from app.parallel.collectives import CollectiveLog
 from app.parallel.parallelize import Parallelized
-from app.training.execution import Failure
 from app.training.failures import is_out_of_memory
 
 Batches = Sequence[MicroBatch]

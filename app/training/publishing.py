@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from app.atomic import published
+from app.checkpoint.export import Exporter
+from app.checkpoint.manifest import Progress
+from app.checkpoint.resume import Plan
+from app.checkpoint.state import State
+from app.launch.job import Job
 from app.messages import say
 from app.report.card import model_card
 from app.report.metrics import read_metrics
-from app.training.durable import published
 from app.training.engine import Engine
-from app.training.export import Exporter
-from app.training.job import Job
-from app.training.manifest import Progress
-from app.training.resume import Plan
-from app.training.state import State
 
 
 def publish(job: Job, plan: Plan, engine: Engine, state: State, progress: Progress) -> None:

@@ -13,16 +13,16 @@ from typing import Any
 import torch.distributed as dist
 from transformers.utils import logging as transformers_logging
 
-from app.cluster import Place
+from app.checkpoint.fingerprint import Identity, changes
+from app.checkpoint.resume import Plan
+from app.launch.cluster import Place
+from app.launch.job import Job
+from app.launch.launcher import FAILURE_FILE, JOB_FILE, STOP_FILE, STOP_SIGNALS, network_defaults, post
 from app.lifetime import exit_with_parent
 from app.messages import UserError
 from app.parallel.mesh import Mesh
 from app.training.failures import describe_failure
-from app.training.identity import Identity, changes
-from app.training.job import Job
-from app.training.launch import FAILURE_FILE, JOB_FILE, STOP_FILE, STOP_SIGNALS, network_defaults, post
 from app.training.loop import train
-from app.training.resume import Plan
 
 # Machines may differ in these keys, and in where the model and the data lie.
 _OWN_KEYS = {"parallel.machine_rank", "parallel.address"}

@@ -17,17 +17,17 @@ from torch import Tensor
 from tqdm import tqdm
 
 from app.batching.microbatch import moved
-from app.batching.steps import Step, all_steps
+from app.batching.sampler import Step, all_steps
+from app.checkpoint.fingerprint import Digest
+from app.checkpoint.resume import Plan
 from app.config import Precision
 from app.data.corpus import Corpus
-from app.data.store import default_cache
+from app.data.store.token_store import default_cache
+from app.launch.job import Job
 from app.messages import say, warn
+from app.objectives.base import Preference, log_probabilities
 from app.training.engine import Engine, held_out_steps
-from app.training.identity import Digest
-from app.training.job import Job
-from app.training.objectives import Preference, log_probabilities
 from app.training.passes import Batches
-from app.training.resume import Plan
 
 REFERENCE_VERSION = 1
 _SAVE_SECONDS = 300

@@ -11,14 +11,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from app.batching.steps import BatchSettings, epoch_steps
+from app.batching.sampler import BatchSettings, epoch_steps
 from app.config import Config, DatasetConfig, ModelConfig, ParallelConfig, Precision, TrainConfig
+from app.launch.job import prepare_job
 from app.model.weights import gathered
 from app.parallel.collectives import CollectiveLog, ContextGroup
+from app.parallel.fsdp import Sharded
 from app.parallel.mesh import Mesh
-from app.parallel.sharded import Sharded
 from app.training.engine import Engine
-from app.training.job import prepare_job
 from benchmarks.gpu.bench import Bench, Skipped
 from benchmarks.workloads import GPU_WORKLOADS
 

@@ -13,16 +13,16 @@ from unittest import mock
 
 import torch
 
-from app.batching.steps import BatchSettings, epoch_steps
+from app.batching.sampler import BatchSettings, epoch_steps
 from app.config import Config, DatasetConfig, ModelConfig, ParallelConfig, Precision, TrainConfig
+from app.config.execution import Execution
+from app.launch.devices import Device
+from app.launch.footprint import Footprint, Load
+from app.launch.job import Job, model_shape, prepare_job
+from app.launch.planner import plan_execution
 from app.parallel.mesh import Mesh
-from app.training.devices import Device
 from app.training.engine import Engine
-from app.training.execution import Execution
-from app.training.footprint import Footprint, Load
-from app.training.job import Job, model_shape, prepare_job
 from app.training.optimizer import build_optimizer, clip, update
-from app.training.planner import plan_execution
 from benchmarks.flops import H100_FLOPS, needed_flops
 from benchmarks.models import SHAPES, Shape, config_of, word_tokenizer
 from benchmarks.trace.fusion import tracing_compiler

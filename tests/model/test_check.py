@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from app.batching.steps import BatchSettings
+from app.batching.sampler import BatchSettings
 from app.config import ModelConfig
 from app.messages import UserError
 from app.model.loading import load_config, load_model, load_tokenizer

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from app.batching.steps import BatchSettings, epoch_steps
+from app.batching.sampler import BatchSettings, epoch_steps
 from app.config import OptimizerConfig
 from app.model import head, matmul
 from app.model.precision import WorkingWeights

@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 
-from app.batching.steps import BatchSettings, all_steps
+from app.batching.sampler import BatchSettings, all_steps
 from app.model.loading import load_data
 from tests.helpers import configure
 

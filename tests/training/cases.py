@@ -8,9 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from app.config import ParallelConfig
-from app.data.bidirectional import SpanRule
 from app.data.prepare import prepare_data
-from app.training.launch import launch
+from app.launch.launcher import launch
+from app.objectives.bidirectional import SpanRule
 from tests.helpers import (
     FAMILIES,
     TEMPLATES,

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from app.training.execution import MemorySettings
+from app.config.execution import MemorySettings
 from app.training.rank import run_rank
 from tests.training.gradient_rank import work
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 import torch.distributed as dist
 
-from app.batching.steps import BatchSettings
+from app.batching.sampler import BatchSettings
 from app.messages import UserError
 from app.model.loading import load_config
 from app.model.support import check_support

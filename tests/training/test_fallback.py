@@ -8,9 +8,9 @@ import torch
 from omegaconf import OmegaConf
 from torch._dynamo.exc import TorchDynamoException
 
+from app.launch import planner
 from app.model import head
-from app.model.scorer import Scorer
-from app.training import planner
+from app.model.forward import Scorer
 from tests.helpers import ORDERS, metrics, train
 from tests.training.cases import CASES, Bench
 

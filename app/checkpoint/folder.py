@@ -1,0 +1,39 @@
+"""The checkpoints/ folder: which checkpoints are whole, and which are kept."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from app.atomic import remove
+from app.checkpoint.manifest import Checkpoint, Damaged, Files
+from app.digests import file_digests
+
+
+def verify(checkpoint: Checkpoint) -> None:
+    folder, files = checkpoint.folder, checkpoint.files
+    for name, (size, _) in files.items():
+        if not (path := folder / name).is_file():
+            raise Damaged(f"{name} is missing")
+        if path.stat().st_size != size:
+            raise Damaged(f"{name} has {path.stat().st_size:,} of its {size:,} bytes")
+    for name, found in describe([folder / name for name in files]).items():
+        if found != files[name]:
+            raise Damaged(f"the contents of {name} have changed")
+
+
+def describe(paths: Sequence[Path]) -> Files:
+    return {path.name: (path.stat().st_size, digest) for path, digest in zip(paths, file_digests(paths), strict=True)}
+
+
+def folder_of(root: Path, step: int) -> Path:
+    return root / f"step-{step:08d}"
+
+
+def newest_first(root: Path) -> list[Path]:
+    return sorted((path for path in root.glob("step-*") if re.fullmatch(r"step-\d+", path.name)), reverse=True)
+
+
+def prune(root: Path, keep: int, best_step: int | None) -> None:
+    for folder in newest_first(root)[keep:]:
+        if best_step is None or folder != folder_of(root, best_step):
+            remove(folder)

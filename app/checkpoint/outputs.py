@@ -1,0 +1,105 @@
+"""A job's output folder."""
+
+import itertools
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from omegaconf import OmegaConf
+
+from app.atomic import partial_of, set_aside
+from app.config import Config
+from app.messages import UserError, say, warn
+from app.report.metrics import read_metrics
+from app.training.metrics import cut_metrics
+
+
+@dataclass(frozen=True)
+class Outputs:
+    folder: Path
+
+    @property
+    def metrics(self) -> Path:
+        return self.folder / "metrics.jsonl"
+
+    @property
+    def model(self) -> Path:
+        return self.folder / "model"
+
+    @property
+    def adapter(self) -> Path:
+        return self.folder / "adapter"
+
+    @property
+    def best_model(self) -> Path:
+        return self.folder / "best_model"
+
+    @property
+    def answers(self) -> Path:
+        return self.folder / "answers.json"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.folder / "checkpoints"
+
+    def last_step(self) -> int:
+        lines = read_metrics(self.metrics)[0] if self.metrics.exists() else []
+        return int(lines[-1]["step"]) if lines else 0
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the folder against other jobs."""
+        with ExitStack() as stack:
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(FileLock(self.folder / ".lock", timeout=0))
+            except Timeout:
+                raise UserError(f"Another job is writing to {self.folder}. Set another output_dir.") from None
+            except OSError as error:
+                raise UserError(f"Cannot write to {self.folder}: {error.strerror}. Set output_dir.") from None
+            yield
+
+    def begin(self, config: Config, step: int) -> None:
+        """Make the folder ready for the steps after `step`."""
+        try:
+            self._clear_exports()
+            self.answers.unlink(missing_ok=True)
+            if step == 0 and self.metrics.exists() and self.metrics.stat().st_size:
+                names = (self.metrics.with_suffix(f".{number}.jsonl") for number in itertools.count(1))
+                kept = self.metrics.rename(next(name for name in names if not name.exists()))
+                warn(f"There is no checkpoint, so the run starts again. Its earlier metrics are now in {kept}.")
+            self.metrics.touch()
+            cut_metrics(self.metrics, step)
+            self.save_config(config)
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.folder}: {error.strerror}.") from None
+
+    def save_config(self, config: Config) -> None:
+        saved = self.folder / "config.yaml"
+        OmegaConf.save(_literal(asdict(config)), partial_of(saved))
+        partial_of(saved).replace(saved)
+
+    def _clear_exports(self) -> None:
+        exports = (self.adapter, self.best_model, self.model)
+        for folder in [*map(partial_of, exports), *self.checkpoints.glob(partial_of(Path("step-*")).name)]:
+            shutil.rmtree(folder, ignore_errors=True)
+        step = self.last_step() if any(map(Path.exists, exports)) else 0
+        for folder in filter(Path.exists, exports):
+            say(f"The export of step {step} is now in {set_aside(folder, f'{folder.name}-step-{step}{{}}')}.")
+
+
+def _literal(value: Any) -> Any:
+    """Plain values that OmegaConf reads back as they are, `${…}` in text included."""
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_literal(item) for item in value]
+    if isinstance(value, Enum):
+        return value.name
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

@@ -1,0 +1,158 @@
+"""Where a job starts: at step 1, or after the newest whole checkpoint in its folder, if that is this run's."""
+
+import os
+import secrets
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from app.atomic import set_aside
+from app.batching.sampler import BatchSettings, count_steps
+from app.checkpoint.fingerprint import Digest, Identity, changes
+from app.checkpoint.folder import folder_of, newest_first, verify
+from app.checkpoint.manifest import Checkpoint, Damaged, Progress, Run, read_manifest
+from app.checkpoint.outputs import Outputs
+from app.config import Config
+from app.config.execution import Execution
+from app.data.corpus import Corpus
+from app.data.sources.shards import SKIP_FIX
+from app.launch.devices import Device
+from app.launch.job import Job, model_shape
+from app.launch.planner import plan_execution
+from app.messages import UserError, say, warn
+
+_BATCH_KEYS = {
+    "records": "train.batch_size",
+    "tokens": "train.batch_tokens",
+    "row_tokens": "train.row_tokens",
+    "shuffle": "train.shuffle",
+    "seed": "train.seed",
+    "bucket_records": "train.bucket_records",
+    "multiple": "train.batch_multiple",
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the leading process decides for all ranks."""
+
+    outputs: Outputs
+    run: Run
+    progress: Progress
+    execution: Execution
+
+    def checkpoint(self, step: int) -> Path:
+        return folder_of(self.outputs.checkpoints, step)
+
+
+def plan_run(job: Job, identity: Identity, outputs: Outputs, device: Device) -> Plan:
+    """A refusal leaves the folder as it is."""
+    run, progress = _starting_point(job.config, job.data.train, identity, outputs)
+    execution = plan_execution(job.config, job.data, model_shape(job), device, run.batches, run.steps)
+    return Plan(outputs, run, progress, execution)
+
+
+def _starting_point(config: Config, corpus: Corpus, identity: Identity, outputs: Outputs) -> tuple[Run, Progress]:
+    batches = BatchSettings.of(config)
+    start, damaged = _newest_whole(outputs.checkpoints)
+    if start is None:
+        if outputs.model.exists():
+            raise UserError(f"{outputs.folder} holds a finished run. Set another output_dir, or delete it.")
+        if damaged:
+            raise UserError(f"No checkpoint is whole. To start again from step 1, delete {outputs.checkpoints}.")
+        run_id = os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4)
+        return Run(run_id, count_steps(corpus, batches, config.train), batches, identity), Progress()
+
+    if config.train.row_tokens is None and batches.tokens is not None and batches.bucket_records is None:
+        # The collator chose the rows for which the epochs are packed. They outlast a change of collator.
+        batches = replace(batches, row_tokens=start.run.batches.row_tokens)
+    _require_same_run(start, identity, batches, config.checkpoint.keep_best)
+    _require_shards(start.run.identity, identity, config.dataset.skip_missing_shards)
+    run = Run(start.run.id, count_steps(corpus, batches, config.train), batches, identity)
+    _require_steps_left(start, run.steps, outputs)
+
+    for folder in damaged:
+        set_aside(folder, folder.name + "{}.damaged")
+    say(f"Resuming after step {start.progress.step}, from {start.folder}.")
+    if run.steps != start.run.steps:
+        warn(f"The run had {start.run.steps} steps. From here, its rate follows the schedule for {run.steps}.")
+    if changed := changes(start.run.identity.tuning, identity.tuning):
+        warn(f"Changed since the checkpoint, and used from here on: {'; '.join(changed)}.")
+    return run, _with_usable_best(start, outputs, config.checkpoint.keep_best)
+
+
+def _newest_whole(root: Path) -> tuple[Checkpoint | None, list[Path]]:
+    """With the newer ones that are not."""
+    damaged: list[Path] = []
+    for folder in newest_first(root):
+        if found := _whole(folder):
+            return found, damaged
+        damaged.append(folder)
+    return None, damaged
+
+
+def _whole(folder: Path) -> Checkpoint | None:
+    try:
+        checkpoint = read_manifest(folder)
+        verify(checkpoint)
+    except Damaged as error:
+        warn(f"The checkpoint {folder} is damaged, and is passed over: {error}.")
+        return None
+    except OSError as error:
+        raise UserError(f"Could not read {error.filename or folder}: {error.strerror}.") from None
+    return checkpoint
+
+
+def _require_same_run(start: Checkpoint, new: Identity, batches: BatchSettings, keep_best: bool) -> None:
+    old = start.run.identity
+    before, now = ({key: getattr(b, name) for name, key in _BATCH_KEYS.items()} for b in (start.run.batches, batches))
+    different = new.model_changes(old) + changes(before, now)
+    if new.tokens != old.tokens:
+        causes = changes(old.sources, new.sources)
+        if new.software == old.software:
+            different += causes or ["the data set's tokens"]
+        else:
+            # Another version of tokenizers may write the same rules otherwise.
+            different += [cause for cause in causes if cause != Digest.tokenizer]
+    different += [f"the new or changed shard {shard}" for shard in sorted({*new.shards} - {*old.shards})[:3]]
+    if new.held_out != old.held_out and keep_best and start.progress.best_step is not None:
+        different.append("the held-out data, by which checkpoint.keep_best compares")
+    if different:
+        raise UserError(
+            f"{start.folder} belongs to another run. What differs:\n"
+            + "".join(f"  {change}\n" for change in different)
+            + "To resume, undo that. To start a new run, set another output_dir."
+        )
+    if new.tokens != old.tokens:
+        warn("Since the checkpoint, an upgrade has changed how the same data is tokenized. The run goes on with that.")
+    if new.held_out != old.held_out:
+        warn("The held-out data has changed since the checkpoint, so earlier evaluations are not comparable.")
+
+
+def _require_shards(old: Identity, new: Identity, skip: bool) -> None:
+    if missing := sorted({*old.shards} - {*new.shards}):
+        problem = f"{len(missing)} of the checkpoint's shards are missing, such as {missing[0]}."
+        if not skip:
+            raise UserError(f"{problem} {SKIP_FIX}")
+        warn(problem)
+
+
+def _require_steps_left(start: Checkpoint, steps: int, outputs: Outputs) -> None:
+    done = start.progress.step
+    if outputs.model.exists() and steps <= (finished := max(outputs.last_step(), done)):
+        raise UserError(
+            f"{outputs.folder} holds a finished run of {finished} steps. To go on with it, raise train.max_steps "
+            "or train.epochs. Otherwise set another output_dir, or delete it."
+        )
+    if steps < done:
+        raise UserError(f"The run is at step {done} already, and is now set to {steps}. Add train.max_steps={done}.")
+
+
+def _with_usable_best(start: Checkpoint, outputs: Outputs, keep_best: bool) -> Progress:
+    progress = start.progress
+    if progress.best_step is None:
+        return progress
+    if not keep_best:
+        warn(f"checkpoint.keep_best is now off, so the best checkpoint, of step {progress.best_step}, may be pruned.")
+    elif progress.best_step == progress.step or _whole(folder_of(outputs.checkpoints, progress.best_step)):
+        return progress
+    return replace(progress, best_step=None, best_loss=None)

@@ -1,0 +1,212 @@
+"""Cross-checks of a whole config."""
+
+import math
+
+from app.config import (
+    CONFIG_VERSION,
+    CollatorConfig,
+    Config,
+    DatasetKind,
+    Layout,
+    Logger,
+    LoggerConfig,
+    LoraConfig,
+    Objective,
+    ParallelConfig,
+    Schedule,
+)
+from app.config.validation.dataset import validate_dataset
+from app.config.validation.keys import check_least, first_changed
+from app.messages import UserError
+
+_LEAST = {
+    "collator.max_tokens": 1,
+    "collator.pad_to_length": 2,
+    "collator.pad_to_multiple": 1,
+    "parallel.dp": 1,
+    "parallel.cp": 1,
+    "parallel.machines": 1,
+    "parallel.machine_rank": 0,
+    "parallel.timeout": 1,
+    "lora.rank": 1,
+    "objective.balance_weight": 0,
+    "objective.sft_weight": 0,
+    "objective.span_length": 2,
+    "train.bucket_records": 1,
+    "train.batch_multiple": 1,
+    "checkpoint.every": 1,
+    "checkpoint.keep": 1,
+    "optimizer.lr": 0,
+    "optimizer.eps": 0,
+    "optimizer.weight_decay": 0,
+    "optimizer.warmup_steps": 0,
+    "train.batch_size": 1,
+    "train.batch_tokens": 2,
+    "train.row_tokens": 2,
+    "train.epochs": 1,
+    "train.max_steps": 1,
+    "train.seed": 0,
+    "train.eval_every": 1,
+    "train.show_answers": 0,
+    "preview.samples": 0,
+}
+_KEYS_OF_OBJECTIVE = {
+    Objective.dpo: ("beta", "label_smoothing", "sft_weight"),
+    Objective.semi_causal: ("span_length", "span_share"),
+}
+
+
+def validate(config: Config) -> None:
+    if config.version != CONFIG_VERSION:
+        raise UserError(
+            f"This config has version {config.version}, and this Spanloom reads version {CONFIG_VERSION}. "
+            "Upgrade Spanloom."
+        )
+    check_least(config, _LEAST, "")
+    validate_dataset(config.dataset)
+    _check_batching(config)
+    _check_optimizer(config)
+    _check_parallel(config.parallel)
+    _check_lora(config)
+    _check_objective(config)
+    _check_dynamic_batches(config)
+    if config.logger.name is Logger.local and config.logger != LoggerConfig():
+        raise UserError("The logger.* settings are for Weights & Biases. Add logger=wandb, or remove them.")
+    dataset = config.dataset
+    if config.train.eval_every and not (dataset.eval_split or dataset.eval_path or dataset.eval_sets):
+        raise UserError(
+            "train.eval_every is set, but nothing is held out. Set dataset.eval_split or "
+            "dataset.eval_path, or train.eval_every=null."
+        )
+    if config.checkpoint.keep_best and not config.train.eval_every:
+        raise UserError(
+            "checkpoint.keep_best chooses among evaluations. Add train.eval_every=100, or another interval."
+        )
+    if config.train.device_memory is not None and not 0 < config.train.device_memory < math.inf:
+        raise UserError(f"train.device_memory is {config.train.device_memory}. Set it to one device's GiB, such as 80.")
+    if not all(token.strip() for token in config.model.add_tokens or ()):
+        raise UserError("model.add_tokens holds an empty token. Remove it.")
+
+
+def validate_training(config: Config) -> None:
+    """What a preview does not need: an objective that suits the records, and an end."""
+    dataset = config.dataset
+    kinds = [entry.get("kind", dataset.kind) for entry in dataset.blend.values() if isinstance(entry, dict)]
+    paired = DatasetKind.preference in (kinds or [dataset.kind])
+    if paired != (config.objective.name is Objective.dpo):
+        fix = "objective=dpo" if paired else "dataset=preference"
+        raise UserError(f"Preference pairs and DPO go only with each other. Add {fix}.")
+    if dataset.streaming and config.train.max_steps is None:
+        raise UserError("A stream has no end. Set train.max_steps.")
+
+
+def _check_batching(config: Config) -> None:
+    collator, train, longest = config.collator, config.train, config.dataset.max_length
+    if train.batch_size is not None and train.batch_tokens is not None:
+        raise UserError(
+            "A step is measured in records or in tokens, not both. "
+            "Add train.batch_size=null or train.batch_tokens=null."
+        )
+    if collator.layout is Layout.bshd and collator.share_prefixes:
+        raise UserError("Padded rows cannot share prefixes. Add collator.share_prefixes=false, or collator=thd.")
+    if collator.layout is not Layout.bshd:
+        for key in ("padding_side", "pad_to_length", "pad_to_multiple"):
+            if getattr(collator, key) != getattr(CollatorConfig, key):
+                raise UserError(f"collator.{key} does not apply to {collator.layout}. Add collator=bshd.")
+    if collator.pad_to_length is not None and collator.pad_to_length % collator.pad_to_multiple:
+        raise UserError(
+            "collator.pad_to_length is not a multiple of collator.pad_to_multiple. Add collator.pad_to_multiple=1."
+        )
+
+    packed = collator.layout is Layout.packed
+    if packed and collator.budget < config.parallel.cp:
+        raise UserError(f"A row needs a token for each rank. Add collator.max_tokens={config.parallel.cp}.")
+    rows = {
+        "collator.pad_to_length": collator.pad_to_length,
+        "collator.max_tokens": collator.budget if packed else None,
+        "train.row_tokens": train.row_tokens,
+    }
+    for key, row in rows.items():
+        if row is not None and row < longest:
+            raise UserError(
+                f"A sample of dataset.max_length={longest} tokens would not fit a row of {key}={row}. "
+                f"Add dataset.max_length={row} or {key}={longest}."
+            )
+    if train.row_tokens is not None and train.batch_tokens is None:
+        raise UserError("train.row_tokens needs train.batch_tokens. Set that, or train.row_tokens=null.")
+    for key in ("collator.max_tokens", "train.row_tokens"):
+        row = rows[key]
+        if row is not None and train.batch_tokens is not None and train.batch_tokens % row:
+            raise UserError(
+                f"train.batch_tokens={train.batch_tokens} is not a whole number of rows of {key}={row}. "
+                f"Add train.batch_tokens={math.ceil(train.batch_tokens / row) * row}."
+            )
+
+
+def _check_dynamic_batches(config: Config) -> None:
+    train, longest = config.train, config.dataset.max_length
+    if train.bucket_records is None:
+        if train.batch_multiple > 1:
+            raise UserError("train.batch_multiple is for batches of like lengths. Add train.bucket_records=4096.")
+    elif train.batch_tokens is None or train.row_tokens is not None:
+        raise UserError("train.bucket_records fills a budget. Set train.batch_tokens, and train.row_tokens=null.")
+    elif train.batch_tokens < train.batch_multiple * longest:
+        raise UserError(
+            f"{train.batch_multiple} rows of dataset.max_length={longest} tokens would not fit a step. "
+            f"Add train.batch_tokens={train.batch_multiple * longest}, or lower dataset.max_length."
+        )
+
+
+def _check_optimizer(config: Config) -> None:
+    optimizer = config.optimizer
+    for key in ("warmup_ratio", "min_lr_ratio"):
+        if not 0 <= getattr(optimizer, key) <= 1:
+            raise UserError(f"optimizer.{key} is {getattr(optimizer, key)}. Set it between 0 and 1.")
+    if len(optimizer.betas) != 2 or not all(0 <= beta < 1 for beta in optimizer.betas):
+        raise UserError("optimizer.betas takes two numbers below 1, as in 'optimizer.betas=[0.9,0.95]'.")
+    if optimizer.max_grad_norm is not None and not optimizer.max_grad_norm > 0:
+        raise UserError("optimizer.max_grad_norm must be positive. To turn clipping off, set it to null.")
+    if optimizer.schedule is Schedule.constant and optimizer.min_lr_ratio:
+        raise UserError("A constant rate has no floor. Add optimizer.min_lr_ratio=0.")
+
+
+def _check_parallel(parallel: ParallelConfig) -> None:
+    if parallel.shard_within_machine and not parallel.shard:
+        raise UserError("parallel.shard_within_machine says how to shard. Add parallel.shard=true.")
+    if parallel.machine_rank is not None and parallel.machine_rank >= (parallel.machines or 1):
+        raise UserError(
+            f"parallel.machine_rank counts from 0, and is {parallel.machine_rank}. "
+            f"Lower it, or add parallel.machines={parallel.machine_rank + 1}."
+        )
+
+
+def _check_lora(config: Config) -> None:
+    lora = config.lora
+    if lora.rank is None and lora != LoraConfig():
+        raise UserError("The lora.* settings need a rank. Add lora.rank=16, or remove them.")
+    if lora.alpha is not None and not 0 < lora.alpha < math.inf:
+        raise UserError(f"lora.alpha is {lora.alpha}. Set it to a positive number.")
+    if not 0 <= lora.dropout < 1:
+        raise UserError(f"lora.dropout is {lora.dropout}. Set it to 0 or more, and below 1.")
+    if lora.targets == []:
+        raise UserError("lora.targets is empty. For every linear layer, add lora.targets=null.")
+    if lora.rank is not None and config.model.random_init and not lora.merge:
+        raise UserError("An adapter is of no use without the random weights under it. Add lora.merge=true.")
+
+
+def _check_objective(config: Config) -> None:
+    objective, dataset = config.objective, config.dataset
+    for name, keys in _KEYS_OF_OBJECTIVE.items():
+        if objective.name is not name and (key := first_changed(objective, *keys)):
+            raise UserError(f"objective.{key} does not apply to {objective.name}. Add objective={name}, or remove it.")
+    if not 0 < objective.beta < math.inf:
+        raise UserError(f"objective.beta is {objective.beta}. Set it to a positive number.")
+    if not 0 <= objective.label_smoothing < 0.5:
+        raise UserError(f"objective.label_smoothing is {objective.label_smoothing}. Set it from 0 to below 0.5.")
+    if not 0 < objective.span_share < 1:
+        raise UserError(f"objective.span_share is {objective.span_share}. Set it between 0 and 1.")
+    if objective.name is Objective.prefix_lm:
+        if dataset.kind is DatasetKind.text or dataset.plain_text or dataset.token_type is not None:
+            raise UserError("Plain text has no prompt to read in both directions. Add objective=semi_causal.")
+        if dataset.train_on.prompts:
+            raise UserError("A prompt that sees all of itself cannot be predicted. Add dataset.train_on.prompts=false.")

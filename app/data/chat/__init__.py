@@ -1,0 +1,1 @@
+"""Loss masks for conversations, derived from the model's own chat template."""

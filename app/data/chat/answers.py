@@ -1,0 +1,137 @@
+"""The text that a model should generate for one assistant message, after its generation prompt."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from app.data.chat.probe import ASK, THOUGHT, Habits
+from app.data.chat.template import Renderer
+from app.data.issues import Note
+from app.data.record import BadRecord, Message
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    """Through the stop token."""
+    stop: str | None
+
+
+@dataclass(frozen=True)
+class AnswerWriter:
+    render: Renderer
+    habits: Habits
+    markers: tuple[str, str]
+    """Of reasoning."""
+
+    def write(self, history: Sequence[Message], message: Message, prompt: str, notes: Counter[Note]) -> Answer | None:
+        """None if the answer cannot be trained. `prompt` is the rendering of `history`."""
+        if message.tool_calls and not self.habits.keeps_calls:
+            notes[Note.LOST_CALLS] += 1
+            if not message.content.strip():
+                return None
+            message = replace(message, tool_calls=())
+        reasoning, plain = self.split_reasoning(message)
+
+        for attempt, (context, opening) in enumerate(self._contexts(history, prompt)):
+            turn, joined = self._turn(context, opening, message, reasoning, plain)
+            answer = None if turn is None else self._through_stop(turn, message)
+            if answer is None:
+                continue
+            notes[Note.JOINED] += joined or attempt > 0
+            notes[Note.NO_STOP] += answer.stop is None
+            notes[Note.LOST_REASONING] += reasoning not in answer.text
+            notes[Note.OPEN_REASONING] += self._opens_reasoning(prompt) and self.markers[1] not in answer.text
+            notes[Note.EMPTY_ANSWER] += not (message.content.strip() or message.tool_calls or reasoning)
+            notes[Note.EARLY_STOP] += answer.stop is not None and answer.text.count(answer.stop) > 1
+            if message.tool_calls and plain.content.strip() not in answer.text:
+                notes[Note.LOST_TEXT] += self._loses(context, plain, replace(plain, content=""))
+            if len(message.tool_calls) > 1:
+                notes[Note.LOST_CALLS] += self._loses(context, plain, replace(plain, tool_calls=plain.tool_calls[:1]))
+            return answer
+        notes[Note.UNRECONCILED] += 1
+        return None
+
+    def split_reasoning(self, message: Message) -> tuple[str, Message]:
+        """A message's reasoning, from its field or from a block that opens its content, and the rest."""
+        opening, closing = self.markers
+        block, closed, rest = message.content.lstrip().partition(closing)
+        if closed and not message.reasoning and (block.startswith(opening) or opening not in block):
+            return block.removeprefix(opening).strip(), replace(message, content=rest.lstrip("\n"))
+        return message.reasoning.strip(), replace(message, reasoning="") if message.reasoning else message
+
+    def _contexts(self, history: Sequence[Message], prompt: str) -> Iterator[tuple[Sequence[Message], str]]:
+        """The true context, then plainer ones, for a template that rewrites the history under a new answer."""
+        yield history, prompt
+        spoken = [self.split_reasoning(m)[1] if m.role == "assistant" else m for m in history if m.role != "system"]
+        for context in (spoken, [ASK]):
+            try:
+                rendered = self.render(context, prompt=True)
+            except BadRecord:
+                continue
+            yield context, rendered
+
+    def _turn(
+        self, context: Sequence[Message], prompt: str, message: Message, reasoning: str, plain: Message
+    ) -> tuple[str | None, bool]:
+        """What follows the prompt to the end of the rendering, and whether it had to be joined on."""
+        turn = self._after(prompt, context, message)
+        if turn is not None and not (reasoning and self._spoils_reasoning(prompt, turn, message, reasoning)):
+            return turn, False
+        # The template's own spelling of a reasoning block, with this reasoning or none in it.
+        if self.render.shape.inline_reasoning is None:
+            turn = self._after(prompt, context, replace(plain, reasoning=THOUGHT))
+            if turn is not None and THOUGHT in turn and (reasoning or turn.lstrip().startswith(THOUGHT)):
+                return turn.replace(THOUGHT, reasoning), True
+        turn = self._plain_turn(context, prompt, plain)
+        return None if turn is None else self._with_reasoning(prompt, turn, reasoning), True
+
+    def _after(self, start: str, context: Sequence[Message], message: Message) -> str | None:
+        """The rest of the rendering, if it begins with `start`."""
+        text = self.render([*context, message])
+        return text[len(start) :] if text.startswith(start) else None
+
+    def _spoils_reasoning(self, prompt: str, turn: str, message: Message, reasoning: str) -> bool:
+        """A template may add a second block, or drop the reasoning from one that it writes."""
+        (opening, closing), opens = self.markers, self._opens_reasoning(prompt)
+        written = turn.count(closing) + prompt.rstrip().endswith(closing)
+        given = max(message.content.count(closing) + bool(message.reasoning), 1)
+        doubled = written > given or (opens and turn.lstrip().startswith(opening))
+        return doubled or (reasoning not in turn and (opens or closing in turn))
+
+    def _plain_turn(self, context: Sequence[Message], prompt: str, plain: Message) -> str | None:
+        """The turn without reasoning, after as much of the generation prompt as a finished turn begins with."""
+        turn, seam = self._after(prompt, context, plain), self.habits.last_turn
+        if turn is None and seam.opener and prompt.endswith(seam.opener):
+            turn = self._after(prompt.removesuffix(seam.opener), context, plain)
+            turn = None if turn is None else turn.removeprefix(seam.lead)
+        if turn is None and self._opens_reasoning(prompt):
+            turn = self._after(prompt[: prompt.rindex(self.markers[0])], context, plain)
+        return turn
+
+    def _with_reasoning(self, prompt: str, turn: str, reasoning: str) -> str:
+        """In the block that the prompt opens, or in an empty one that the turn begins with."""
+        opening, closing = self.markers
+        if self._opens_reasoning(prompt):
+            body = turn.partition(closing)[2] if closing in turn else turn
+            return f"{reasoning}\n{closing}\n\n{body.lstrip()}"
+        return turn.replace(opening, opening + reasoning, 1) if turn.lstrip().startswith(opening + closing) else turn
+
+    def _opens_reasoning(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self.markers[0])
+
+    def _through_stop(self, turn: str, message: Message) -> Answer | None:
+        ending = self.habits.call_ending if message.tool_calls else self.habits.text_ending
+        if ending.stop is None:
+            return Answer(turn, None)
+        body = turn.removesuffix(ending.trailer)
+        for stop in (ending.stop, self.habits.text_ending.stop):
+            if stop and body.rstrip().endswith(stop):
+                return Answer(body.rstrip(), stop)
+        if ending.missing:
+            return Answer(turn + ending.missing, ending.stop)
+        return None
+
+    def _loses(self, context: Sequence[Message], message: Message, less: Message) -> bool:
+        """Whether the template writes a message as it would with a part taken away."""
+        return self.render([*context, message]) == self.render([*context, less])

@@ -1,0 +1,168 @@
+"""What a template does, learnt by rendering small made-up conversations through it."""
+
+import itertools
+import os
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from app.data.chat.template import NO_TEXT, Renderer, Shape
+from app.data.record import BadRecord, Message, ToolCall
+
+# Words that no template holds and none alters.
+QUESTION, ANSWER, THOUGHT, FOLLOW_UP = "Zq1zq", "Zq2zq", "Zq3zq", "Zq4zq"
+_VALUE, _RESULT, _PURPOSE = "Zq5zq", "Zq6zq", "Zq7zq"
+
+ASK, ASK_AGAIN = Message("user", QUESTION), Message("user", FOLLOW_UP)
+_REPLY = Message("assistant", ANSWER)
+_CALL = Message("assistant", tool_calls=(ToolCall("probe", {"text": _VALUE}, "call00000"),))
+_CALL_RESULT = Message("tool", _RESULT, extra={"tool_call_id": "call00000", "name": "probe"})
+_SCHEMA = {"type": "object", "properties": {"text": {"type": "string", "description": "x"}}, "required": ["text"]}
+_TOOL = {"type": "function", "function": {"name": "probe", "description": _PURPOSE, "parameters": _SCHEMA}}
+
+
+@dataclass(frozen=True)
+class Ending:
+    stop: str | None = None
+    """The token at which generation stops."""
+    missing: str = ""
+    """The text through that token, where the template writes it only once another message follows."""
+    trailer: str = ""
+    """What the template writes after that token."""
+
+
+@dataclass(frozen=True)
+class Seam:
+    """Where a generation prompt and a rendered turn part ways."""
+
+    opener: str = ""
+    """The rest of the prompt."""
+    lead: str = ""
+    """The rest of the turn, up to its text."""
+
+
+@dataclass(frozen=True)
+class Habits:
+    shape: Shape
+    text_ending: Ending
+    call_ending: Ending
+    last_turn: Seam
+    earlier_turn: Seam
+    earlier_stop: str | None
+    """The token that closes an answer once another message follows it."""
+    keeps_tools: bool
+    keeps_calls: bool
+
+
+def study(
+    render: Renderer, controls: re.Pattern[str], stops: Collection[str], markers: tuple[str, str], source: str
+) -> Habits:
+    """`stops` are the tokens that the model is known to stop on; `markers` enclose reasoning."""
+    render = replace(render, tools=[_TOOL] if render.tools else [])
+    render = replace(render, shape=_shape(render, markers, source))
+    prompt, last = render([ASK], prompt=True), render([ASK, _REPLY])
+    earlier = _attempt(render, [ASK, _REPLY, ASK_AGAIN], prompt=True)
+    if ANSWER not in last:
+        raise BadRecord("the chat template does not write an assistant's `content`")
+    called = _attempt(render, [ASK, _CALL])
+    answered = _attempt(render, [ASK, _CALL, _CALL_RESULT], prompt=True)
+
+    text_ending = _text_ending(
+        _between(last, ANSWER), _between(earlier, ANSWER, FOLLOW_UP), _between(prompt, QUESTION), controls, stops
+    )
+    call_ending = text_ending
+    if _VALUE in called:
+        followed = _between(answered, _VALUE, _RESULT)
+        call_ending = _call_ending(_between(called, _VALUE), followed, text_ending, controls)
+    closers = controls.findall(_between(earlier, ANSWER, FOLLOW_UP))
+    return Habits(
+        shape=render.shape,
+        text_ending=text_ending,
+        call_ending=call_ending,
+        last_turn=_seam(prompt, last, controls),
+        earlier_turn=_seam(prompt, earlier, controls),
+        earlier_stop=closers[0] if closers and text_ending.stop not in closers else text_ending.stop,
+        keeps_tools=_PURPOSE in prompt,
+        keeps_calls=not called or _VALUE in called,  # a template that refuses calls loses nothing silently
+    )
+
+
+def _attempt(render: Renderer, messages: Sequence[Message], prompt: bool = False) -> str:
+    try:
+        return render(messages, prompt)
+    except BadRecord:
+        return ""
+
+
+def _between(text: str, after: str, before: str | None = None) -> str:
+    rest = text.rpartition(after)[2] if after in text else ""
+    return rest if before is None else rest.partition(before)[0]
+
+
+def _shape(render: Renderer, markers: tuple[str, str], source: str) -> Shape:
+    def shaped(shape: Shape, *messages: Message) -> str:
+        return _attempt(replace(render, shape=shape), [ASK, *messages])
+
+    bare = Shape(bare_tools=True)
+    shape = bare if render.tools and _PURPOSE not in shaped(Shape()) and _PURPOSE in shaped(bare) else Shape()
+    for as_json, empty in itertools.product((False, True), NO_TEXT):
+        candidate = replace(shape, arguments_as_json=as_json, no_text=empty)
+        text = shaped(candidate, _CALL)
+        # A template that wants a JSON string prints an object in Python's spelling.
+        if _VALUE in text and str(_CALL.tool_calls[0].arguments) not in text:
+            shape = candidate
+            break
+    parts = replace(shape, results_as_parts=True)
+    if _RESULT not in shaped(shape, _CALL, _CALL_RESULT) and _RESULT in shaped(parts, _CALL, _CALL_RESULT):
+        shape = parts
+    has_field = any(THOUGHT in shaped(shape, replace(turn, reasoning=THOUGHT)) for turn in (_REPLY, _CALL))
+    writes_block = markers[1] in _between(shaped(shape, _REPLY), QUESTION)
+    return shape if has_field or writes_block or markers[0] not in source else replace(shape, inline_reasoning=markers)
+
+
+def _text_ending(
+    last: str, earlier: str, after_question: str, controls: re.Pattern[str], stops: Collection[str]
+) -> Ending:
+    """From what follows an answer when it is the last message, and when it is an earlier one."""
+    written = controls.findall(last)
+    if not written:
+        marker = controls.search(earlier)
+        if marker is None:
+            return Ending()
+        return Ending(marker[0], missing=earlier[: marker.end()].removeprefix(last))
+    common = shared_prefix(last, earlier, controls)
+    shared = controls.findall(last[:common])
+    rest = controls.sub(lambda token: "" if token[0] in stops else token[0], last[common:])
+    # A template that always opens the next turn: the answer ends as the user's message did.
+    ending_turns = [token for token in shared if token in after_question] if rest.strip() else []
+    known = [token for token in shared or written if token in stops]
+    stop = (known or ending_turns or shared[-1:] or written[-1:])[0]
+    return Ending(stop, trailer=last.partition(stop)[2])
+
+
+def _call_ending(last: str, followed: str, text: Ending, controls: re.Pattern[str]) -> Ending:
+    if text.stop is None:
+        return text
+    body = last.removesuffix(text.trailer)
+    if text.stop in body:
+        return Ending(text.stop, trailer=last[body.rindex(text.stop) + len(text.stop) :])
+    if body != last and (opener := controls.search(text.trailer)):  # the next turn begins at once
+        return Ending(opener[0], trailer=text.trailer[opener.end() :])
+    marker = controls.search(followed, len(last)) if followed.startswith(last) else None
+    written = controls.findall(last)
+    if marker and (text.missing or not written):
+        return Ending(marker[0], missing=followed[len(last) : marker.end()])
+    return Ending(written[-1], trailer=last.rpartition(written[-1])[2]) if written else text
+
+
+def _seam(prompt: str, rendered: str, controls: re.Pattern[str]) -> Seam:
+    prompt, turn = _between(prompt, QUESTION), _between(rendered, QUESTION, ANSWER)
+    common = shared_prefix(prompt, turn, controls)
+    return Seam(prompt[common:], turn[common:])
+
+
+def shared_prefix(one: str, other: str, controls: re.Pattern[str]) -> int:
+    """The length of the common beginning, short of any control token that it would split."""
+    length = len(os.path.commonprefix([one, other]))
+    tokens = (token for text in (one, other) for token in controls.finditer(text, max(length - 128, 0), length + 128))
+    return min((token.start() for token in tokens if token.start() < length < token.end()), default=length)

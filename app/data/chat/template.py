@@ -1,0 +1,123 @@
+"""The chat template: finding it, and rendering messages through it in the shape that it takes."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from transformers import PreTrainedTokenizerBase
+
+from app.data.record import BadRecord, Message, ToolCall
+from app.data.tokenize.encoder import BREAK
+from app.messages import UserError, first_line
+
+# Arguments of `apply_chat_template` itself, which are not a template's variables.
+_RESERVED = {
+    *("conversation", "messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message"),
+    *("tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict", "tokenizer_kwargs"),
+    *("return_assistant_tokens_mask", "self"),
+}
+NO_TEXT: tuple[Any, ...] = ("", None, [{"type": "text", "text": ""}])
+
+
+def load_template(setting: str) -> str | dict[str, str]:
+    """`dataset.chat_template`: literal Jinja, a text file, or a JSON file with a `chat_template` key."""
+    if _is_jinja(setting):
+        return setting
+    path = Path(setting).expanduser()
+    try:
+        template: Any = path.read_text(encoding="utf-8-sig")
+        if path.suffix.lower() == ".json":
+            template = json.loads(template)["chat_template"]
+            if isinstance(template, list):  # named templates, as tokenizer_config.json holds them
+                template = {entry["name"]: entry["template"] for entry in template}
+    except OSError as error:
+        raise UserError(f"dataset.chat_template: {setting} is neither Jinja nor a file ({error.strerror}).") from None
+    except UnicodeDecodeError:
+        raise UserError(f"dataset.chat_template: {setting} is not UTF-8 text. Save it as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        raise UserError(f"dataset.chat_template: {setting}:{error.lineno} is not valid JSON: {error.msg}.") from None
+    except (KeyError, TypeError):
+        raise UserError(f"dataset.chat_template: {setting} has no `chat_template` key.") from None
+    if not _is_jinja(template_text(template)):
+        raise UserError(f"dataset.chat_template: {setting} holds no Jinja template.")
+    return template
+
+
+def template_text(template: Any) -> str:
+    """The source of a template, or of all the named ones."""
+    return "\n".join(map(str, template.values())) if isinstance(template, dict) else str(template or "")
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
+@dataclass(frozen=True)
+class Shape:
+    """How a template wants tools, calls and reasoning handed to it."""
+
+    arguments_as_json: bool = False
+    no_text: Any = ""
+    """The content of a message that has only calls: one of NO_TEXT."""
+    results_as_parts: bool = False
+    """Some templates loop over a tool's result, and would take a string letter by letter."""
+    bare_tools: bool = False
+    inline_reasoning: tuple[str, str] | None = None
+    """The markers between which reasoning goes into the content, for a template with no field for it."""
+
+
+@dataclass(frozen=True)
+class Renderer:
+    """A template with everything fixed but the messages."""
+
+    tokenizer: PreTrainedTokenizerBase
+    tools: Sequence[dict[str, Any]] = ()
+    variables: dict[str, Any] = field(default_factory=dict)
+    shape: Shape = Shape()
+
+    def __call__(self, messages: Sequence[Message], prompt: bool = False) -> str:
+        """`prompt` adds the generation prompt."""
+        return self.render([self.entry(message) for message in messages], prompt)
+
+    def render(self, entries: list[dict[str, Any]], prompt: bool = False) -> str:
+        if self.tokenizer.chat_template is None:
+            raise UserError(
+                "The tokenizer has no chat template, as is usual for a base model. Add dataset.chat_template=FILE, "
+                "or train on plain text with dataset=prompt_completion dataset.as_chat=false."
+            )
+        if reserved := _RESERVED & set(self.variables):
+            raise BadRecord(f"template_kwargs cannot set `{min(reserved)}`")
+        tools = [tool.get("function", tool) if self.shape.bare_tools else tool for tool in self.tools]
+        try:
+            text: str = self.tokenizer.apply_chat_template(
+                entries, tools=tools or None, add_generation_prompt=prompt, tokenize=False, **self.variables
+            )
+        except jinja2.TemplateSyntaxError as error:
+            raise UserError(f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}") from None
+        except Exception as error:  # a template is a program, and can fail in any way
+            needs_input = isinstance(error, jinja2.UndefinedError | TypeError)
+            fix = ". It may need the record to have tools, or a variable in dataset.template_kwargs" * needs_input
+            raise BadRecord(f"the chat template refuses the conversation: {first_line(error)}{fix}") from None
+        return text.replace(json.dumps(BREAK)[1:-1], BREAK)  # as `tojson(ensure_ascii=true)` spells it
+
+    def entry(self, message: Message) -> dict[str, Any]:
+        entry: dict[str, Any] = {"role": message.role, "content": message.content, **message.extra}
+        if message.reasoning and self.shape.inline_reasoning:
+            opening, closing = self.shape.inline_reasoning
+            entry["content"] = f"{opening}\n{message.reasoning.strip()}\n{closing}\n\n{message.content}"
+        elif message.reasoning:
+            entry |= dict.fromkeys(("reasoning_content", "thinking", "reasoning"), message.reasoning)
+        if message.role == "tool" and self.shape.results_as_parts:
+            entry["content"] = [{"type": "text", "text": message.content}]
+        if message.tool_calls:
+            entry["tool_calls"] = [self._call(call) for call in message.tool_calls]
+            entry["content"] = entry["content"] or self.shape.no_text
+        return entry
+
+    def _call(self, call: ToolCall) -> dict[str, Any]:
+        as_json = self.shape.arguments_as_json
+        arguments = json.dumps(call.arguments, ensure_ascii=False) if as_json else call.arguments
+        return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}

@@ -1,0 +1,1 @@
+"""Where rows come from: files, tables, the hub and files of tokens."""

@@ -1,0 +1,49 @@
+"""Reading a row's fields: names in any case, and values of the kinds that people save."""
+
+import math
+from typing import Any
+
+from app.data.record import BadRecord
+from app.data.sources.rows import Row, parse_json
+
+
+def find(fields: dict[str, Any], *names: str) -> str | None:
+    """The key of the first of these names that is there. An exact match wins over one in another case."""
+    for name in names:
+        if name in fields:
+            return name
+        for key in fields:
+            if key.strip().lower() == name.lower():
+                return key
+    return None
+
+
+def get(fields: dict[str, Any], *names: str) -> Any:
+    """The first value under these names that is not null."""
+    folded = {key.strip().lower(): value for key, value in fields.items()}
+    for name in names:
+        if (value := fields[name] if name in fields else folded.get(name.lower())) is not None:
+            return value
+    return None
+
+
+def as_text(value: Any, what: str) -> str:
+    if isinstance(value, str):
+        return value
+    if type(value) is int or (type(value) is float and math.isfinite(value)):
+        return str(value)
+    raise BadRecord(f"{what} should be text, and is {describe(value)}")
+
+
+def as_structure(value: Any, what: str) -> Any:
+    """A list or object that may have been saved as a JSON string. An empty string is none."""
+    if not isinstance(value, str):
+        return value
+    if not value.strip():
+        return None
+    return Row(0, {"value": parse_json(value, what)}).fields()["value"]  # with the same limit on nesting
+
+
+def describe(value: Any) -> str:
+    names = {dict: "an object", list: "a list", type(None): "null", str: "text", bool: "true or false"}
+    return names.get(type(value)) or f"{value!r:.40}"

@@ -1,0 +1,239 @@
+"""What `dataset.path` names: files, a `save_to_disk` folder, or a hub data set."""
+
+import glob
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from app.config import DatasetConfig, DatasetKind
+from app.data.sources.files import FORMATS, PLAIN_TEXT, file_format, read_rows
+from app.data.sources.rows import Row, table_row
+from app.data.sources.token_files import TOKEN_SUFFIXES, find_token_files, open_token_files
+from app.messages import UserError, first_line, warn
+
+BUNDLED = "bundled:"
+_SAMPLES = Path(__file__).parents[2] / "samples"
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|valid|validation|val|eval|dev)(?![a-z])")
+
+Places = NDArray[np.int64]
+
+
+class Source(Protocol):
+    @property
+    def names(self) -> Sequence[str]:
+        """The files' names, for messages."""
+
+    def fingerprint(self) -> str:
+        """Changes whenever the contents do."""
+
+    def count(self) -> int: ...
+
+    def rows(self, places: Places | None = None) -> Iterator[tuple[int, Row]]:
+        """The rows at ascending 0-based places (or all), each with its file's place in `names`."""
+
+
+@dataclass(frozen=True)
+class Files:
+    paths: Sequence[Path]
+    names: Sequence[str]
+    delimiter: str | None
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(repr(self.delimiter).encode())
+        for path, name in zip(self.paths, self.names, strict=True):
+            try:
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest() + str(file_format(name)).encode())
+            except OSError as error:
+                raise UserError(f"Could not read {name}: {error.strerror}.") from None
+        return digest.hexdigest()
+
+    def count(self) -> int:
+        return sum(1 for _ in self.rows())
+
+    def rows(self, places: Places | None = None) -> Iterator[tuple[int, Row]]:
+        files = enumerate(zip(self.paths, self.names, strict=True))
+        rows = ((index, row) for index, file in files for row in read_rows(*file, self.delimiter))
+        if places is None:
+            yield from rows
+            return
+        numbered = enumerate(rows)
+        for wanted in places:
+            yield next(row for place, row in numbered if place == wanted)
+
+
+@dataclass(frozen=True)
+class Table:
+    """A `datasets.Dataset`. A row's "line" is its number."""
+
+    table: Any
+    names: Sequence[str]
+
+    def fingerprint(self) -> str:
+        stats = [Path(file["filename"]).stat() for file in self.table.cache_files]
+        return f"{self.table._fingerprint}{[(stat.st_size, stat.st_mtime_ns) for stat in stats]}"
+
+    def count(self) -> int:
+        return len(self.table)
+
+    def rows(self, places: Places | None = None) -> Iterator[tuple[int, Row]]:
+        places = np.arange(len(self.table)) if places is None else places
+        for start in range(0, len(places), 1024):
+            chunk = places[start : start + 1024].tolist()
+            for place, row in zip(chunk, self.table.with_format("arrow")[chunk].to_pylist(), strict=True):
+                yield 0, table_row(place + 1, row)
+
+
+def open_source(config: DatasetConfig, split: str) -> Source:
+    name, path = config.path or "", _path(config)
+    tokens = find_token_files(name) if config.kind is DatasetKind.indexed else []
+    if not tokens and config.token_type is not None:
+        raise UserError(f"dataset.token_type is for flat .bin files, and {name} names none.")
+    if not tokens and _is_hub(path, name):
+        return _from_hub(config, str(path), split)
+    _require_local(config)
+    if _is_saved(path):
+        return _from_disk(path, name, split)
+    _require_split(name, split, ["train"])
+    if tokens:
+        return open_token_files(tokens, config)
+    paths = _data_files(path, name, config.kind)
+    if path.is_file():
+        return Files(paths, [path.name if name.startswith(BUNDLED) else name], config.delimiter)
+    return Files(paths, [str(path) for path in paths], config.delimiter)
+
+
+def list_files(config: DatasetConfig, split: str) -> list[str]:
+    """The paths or URLs of a source, for streaming. Nothing is downloaded."""
+    name, path = config.path or "", _path(config)
+    if _is_hub(path, name):
+        with _on_hub(name):
+            builder, files = _hub_files(config, str(path), split)
+        if _is_plain(builder, files, ("json", "csv", "parquet", *_texts(config))):
+            return files
+    elif not _is_saved(path):
+        _require_local(config)
+        _require_split(name, split, ["train"])
+        return [str(file.absolute()) for file in _data_files(path, name, config.kind)]
+    raise UserError(
+        f"{name} is not made of {', '.join(FORMATS)} files, which a stream reads. Add dataset.streaming=false."
+    )
+
+
+def _path(config: DatasetConfig) -> Path:
+    name = config.path or ""
+    return _SAMPLES / f"{name.removeprefix(BUNDLED)}.jsonl" if name.startswith(BUNDLED) else Path(name).expanduser()
+
+
+def _is_hub(path: Path, name: str) -> bool:
+    is_file = file_format(name) or name.endswith(TOKEN_SUFFIXES)
+    return _has_card(path) or (not path.exists() and _HUB_ID.fullmatch(name) is not None and not is_file)
+
+
+def _is_saved(path: Path) -> bool:
+    return (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
+
+
+def _require_local(config: DatasetConfig) -> None:
+    for key in ("config_name", "revision"):
+        if getattr(config, key) is not None:
+            raise UserError(f"dataset.{key} is for hub data sets, and {config.path} is local. Add dataset.{key}=null.")
+
+
+def _has_card(path: Path) -> bool:
+    """A folder whose README has a `configs:` header is a copy of a hub data set."""
+    card = path / "README.md"
+    return card.is_file() and re.match(rb"---\s.*?^configs:", card.read_bytes(), re.S | re.M) is not None
+
+
+def _data_files(path: Path, name: str, kind: DatasetKind) -> list[Path]:
+    formats = (*FORMATS, *PLAIN_TEXT) if kind is DatasetKind.text else FORMATS
+    if path.is_file():
+        if path.suffix in TOKEN_SUFFIXES:
+            raise UserError(f"{name} is a file of tokens. Add dataset=indexed.")
+        return [path]
+    pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
+    found = sorted(file for file in map(Path, glob.glob(pattern, recursive=True)) if not file.is_dir())
+    if not found and not path.is_dir():
+        raise UserError(f"dataset.path: there is no file {name}.")
+    paths = [file for file in found if file_format(file.name) in formats]
+    if not paths:
+        raise UserError(f"dataset.path: {name} holds no data file ({', '.join(formats)}).")
+    if others := [file.name for file in found if file_format(file.name) not in formats]:
+        warn(f"{name}: {len(others)} file(s) of other types are not read, such as {others[0]}.")
+    held_out = [file for file in paths if _HELD_OUT_NAME.search(file.name.lower())]
+    if 0 < len(held_out) < len(paths):
+        warn(f"All files of {name} make one split, {held_out[0].name} too. To hold it out, use dataset.eval_path.")
+    return paths
+
+
+def _require_split(name: str, split: str, known: Sequence[str]) -> None:
+    if split not in known:
+        raise UserError(
+            f"{name} has no split '{split}', only {', '.join(known)}. Change dataset.split or "
+            "dataset.eval_split; for a separate evaluation file, set dataset.eval_path."
+        )
+
+
+def _from_disk(path: Path, name: str, split: str) -> Source:
+    import datasets
+
+    try:
+        saved = datasets.load_from_disk(str(path))
+    except (OSError, ValueError, KeyError) as error:
+        raise UserError(f"Could not read {name}: {first_line(error)}") from None
+    splits = saved if isinstance(saved, datasets.DatasetDict) else {"train": saved}
+    _require_split(name, split, list(splits))
+    return Table(splits[split], [name])
+
+
+def _from_hub(config: DatasetConfig, name: str, split: str) -> Source:
+    import datasets
+
+    with _on_hub(name):
+        builder, files = _hub_files(config, name, split)
+        if _is_plain(builder, files, ("json", "csv", *_texts(config))):
+            # The same reader as for local files, since `datasets` would retype and null-fill the values.
+            return Files([Path(f) for f in datasets.DownloadManager().download(files)], files, config.delimiter)
+        builder.download_and_prepare()
+        return Table(builder.as_dataset(split), [f"{name}/{split}"])
+
+
+def _hub_files(config: DatasetConfig, name: str, split: str) -> tuple[Any, list[str]]:
+    import datasets
+
+    builder = datasets.load_dataset_builder(name, config.config_name, revision=config.revision)
+    _require_split(name, split, [str(known) for known in builder.config.data_files or [split]])
+    return builder, [str(file) for file in (builder.config.data_files or {}).get(split, ())]
+
+
+def _texts(config: DatasetConfig) -> list[str]:
+    """`datasets` would make each line of a text file a document."""
+    return ["text"] * (config.kind is DatasetKind.text)
+
+
+def _is_plain(builder: Any, files: Sequence[str], builders: Sequence[str]) -> bool:
+    """Whether the files can be read without the options of the set's card."""
+    plain = getattr(builder.config, "field", None) is None and getattr(builder.config, "sep", ",") == ","
+    return builder.name in builders and plain and bool(files) and all(map(file_format, files))
+
+
+@contextmanager
+def _on_hub(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # the hub's client and the builders have no common base class
+        raise UserError(
+            f"{name} is no local file, and could not be loaded as a hub data set: {first_line(error)}\n"
+            "Check the name, dataset.config_name and the network, or set dataset.path to a file or folder."
+        ) from None

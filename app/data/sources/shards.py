@@ -1,0 +1,99 @@
+"""The files of a source that is streamed, and the first rows of one, which may be held out."""
+
+import hashlib
+import itertools
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from app.config import DatasetConfig
+from app.data.sources.files import Mark, read_marked
+from app.data.sources.locate import Places, list_files
+from app.data.sources.rows import Row
+from app.messages import UserError, warn
+
+SKIP_FIX = "To go on without it, add dataset.skip_missing_shards=true."
+_NUMBERED = re.compile(r"(.*?)(\d+)-of-(\d+)(\D*)")
+_SAMPLED_BYTES = 2**16
+
+
+@dataclass(frozen=True)
+class Shard:
+    location: str
+    """A path, or the URL of a hub's file."""
+    name: str
+    """Within the source."""
+    id: str
+    """Stays the same when the source moves, and when another shard is lost."""
+
+    def rows(self, config: DatasetConfig, start: Mark | None = None) -> Iterator[tuple[Row, Mark]]:
+        """Each with the mark after it."""
+        return read_marked(self.location, self.location, config.delimiter, start or Mark())
+
+
+def list_shards(config: DatasetConfig, split: str) -> list[Shard]:
+    locations = list_files(config, split)
+    _require_numbered(locations, config.skip_missing_shards)
+    folder = os.path.commonprefix([location.rpartition("/")[0] + "/" for location in locations]).rpartition("/")[0]
+    shards, seen = [], Counter[str]()
+    for location in locations:
+        identity = location if "://" in location else _identify(Path(location))
+        shards.append(Shard(location, location.removeprefix(folder), identity + "'" * seen[identity]))
+        seen[identity] += 1
+    return shards
+
+
+def _identify(path: Path) -> str:
+    """Hashing all of a corpus would take as long as an epoch's reading."""
+    try:
+        with path.open("rb") as file:
+            opening = hashlib.sha256(file.read(_SAMPLED_BYTES)).hexdigest()[:8]
+        return f"{path.name} ({path.stat().st_size} bytes, {opening})"
+    except OSError as error:
+        raise UserError(f"Could not read {path}: {error.strerror}.") from None
+
+
+def _require_numbered(locations: Sequence[str], skip: bool) -> None:
+    """Names such as train-00003-of-00010 say how many there should be. One file, named outright, is no set."""
+    sets = defaultdict(set)
+    for match in filter(None, map(_NUMBERED.fullmatch, locations)):
+        sets[match[1], match[3], match[4]].add(int(match[2]))
+    for (before, count, after), numbers in sets.items():
+        if len(numbers) < int(count) and len(locations) > 1:
+            first = next(n for n in itertools.count(int(int(count) in numbers)) if n not in numbers)
+            example = f"{before}{first:0{len(count)}}-of-{count}{after}"
+            problem = f"{int(count) - len(numbers)} shard(s) are missing, such as {example}."
+            if not skip:
+                raise UserError(f"{problem} {SKIP_FIX}")
+            warn(problem)
+
+
+@dataclass(frozen=True)
+class Head:
+    """The first rows of some shards as a source of their own, which reads no further."""
+
+    shards: Sequence[Shard]
+    config: DatasetConfig
+    limit: int | None
+
+    @property
+    def names(self) -> list[str]:
+        return [shard.location for shard in self.shards]
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for _, row in self.rows():
+            digest.update(ascii(row.payload).encode())
+        return digest.hexdigest()
+
+    def count(self) -> int:
+        return sum(1 for _ in self.rows())
+
+    def rows(self, places: Places | None = None) -> Iterator[tuple[int, Row]]:
+        rows = ((index, row) for index, shard in enumerate(self.shards) for row, _ in shard.rows(self.config))
+        wanted = None if places is None else set(places.tolist())
+        numbered = enumerate(itertools.islice(rows, self.limit))
+        return (row for place, row in numbered if wanted is None or place in wanted)

@@ -1,0 +1,1 @@
+"""The token store, and the two ways to build one."""

@@ -1,0 +1,48 @@
+"""Runs of characters in a rendering, and the tokens that they cover."""
+
+import os
+import re
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from app.data.tokenize.encoder import BREAK, Encoded, Span
+
+
+def blocks(text: str, markers: Iterable[str], already_open: bool = False) -> list[Span]:
+    """Each block, with its markers and the white space after it. One left open runs to the end."""
+    opening, closing = markers
+    spans = []
+    start = 0 if already_open else text.find(opening)
+    while start >= 0:
+        end = text.find(closing, start)
+        end = len(text) if end < 0 else end + len(closing)
+        spans.append((start, len(text) - len(text[end:].lstrip())))
+        start = text.find(opening, end)
+    return spans
+
+
+def closed_blocks(text: str, markers: Iterable[str]) -> list[Span]:
+    """Each block that has both of its markers, whether those are tokens or were kept as text."""
+    markers = list(markers)
+    if markers[1][1:] not in text:
+        return []
+    opening, closing = (f"{re.escape(marker[0])}{BREAK}?{re.escape(marker[1:])}" for marker in markers)
+    return [block.span() for block in re.finditer(f"{opening}(?:(?!{opening}).)*?{closing}", text, re.S)]
+
+
+def changed(text: str, variant: str) -> Span:
+    """The run of `text` that `variant` has otherwise."""
+    start = len(os.path.commonprefix([text, variant]))
+    return start, len(text) - len(os.path.commonprefix([text[start:][::-1], variant[start:][::-1]]))
+
+
+def touched(tokens: Encoded, spans: Iterable[Span], first: int = 0) -> NDArray[np.bool_]:
+    """Which tokens, from `first` on, have a character in one of the spans."""
+    found = np.zeros(len(tokens.ids) - first, dtype=np.bool_)
+    if spans := [(start, end) for start, end in spans if start < end]:
+        starts, ends = np.array(tokens.spans[first:]).reshape(-1, 2).T
+        for start, end in spans:
+            found |= (starts < end) & (ends > start)
+    return found

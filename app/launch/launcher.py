@@ -1,0 +1,169 @@
+"""Start a machine's ranks through Accelerate's launcher, pass on a request to stop, and report the first failure."""
+
+import json
+import logging
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from threading import Thread
+from typing import Any
+
+import torch
+from accelerate.commands.launch import launch_command, launch_command_parser
+from accelerate.utils import patch_environment
+from torch.distributed import DistError
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+from app.config import ParallelConfig
+from app.launch.cluster import Place
+from app.messages import Stopped, UserError, first_line, say
+
+# Files in the folder through which the launcher and its ranks talk.
+JOB_FILE, FAILURE_FILE, STOP_FILE = "job.pickle", "failure.txt", "stop.txt"
+# Left alone, glibc hands each large tensor back to the kernel, and faults its pages in again at the next step.
+CPU_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36)}
+# Sharding is chosen to save memory, and FSDP's buffers would leave such a heap half as large again.
+_LEAN_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**18)}
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def launch(
+    job: Any,
+    ranks: int,
+    module: str = "app.training.rank",
+    place: Place | None = None,
+    parallel: ParallelConfig | None = None,
+) -> int:
+    """Run `python -m module` for this machine's share of the ranks. Returns the signal that stopped them, or 0."""
+    place, parallel = place or Place(), parallel or ParallelConfig()
+    with tempfile.TemporaryDirectory(prefix="spanloom-", ignore_cleanup_errors=True) as name:
+        folder = Path(name)
+        (folder / JOB_FILE).write_bytes(pickle.dumps(job))
+        # A file of our own keeps the user's default Accelerate config out. MULTI_GPU is also what
+        # starts several CPU ranks: `--cpu` would silently start one.
+        settings = {
+            "compute_environment": "LOCAL_MACHINE",
+            "distributed_type": "MULTI_GPU" if ranks > 1 else "NO",
+            "num_processes": ranks,
+            "num_machines": place.machines,
+            "machine_rank": place.machine,
+            "main_process_ip": place.host,
+            "main_process_port": place.port,
+            "rdzv_backend": "static",
+            "same_network": True,
+            "mixed_precision": "no",
+        }
+        (folder / "accelerate.json").write_text(json.dumps(settings))
+        options = ["--config_file", str(folder / "accelerate.json"), "--rdzv_conf", f"timeout={parallel.timeout}"]
+        # The agent would report every rank that it stops.
+        logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+        if place.machines > 1:
+            say(f"Machine {place.machine} of {place.machines} waits for the others at {place.host}:{place.port}.")
+        try:
+            with patch_environment(**_environment(ranks, place, parallel.shard)), _asking_to_stop(folder / STOP_FILE):
+                _run_apart([*options, "--module", module, name, str(os.getpid())])
+        except ChildFailedError as error:
+            raise _failure(folder, [failure.exitcode for failure in error.failures.values()]) from None
+        except subprocess.CalledProcessError as error:
+            raise _failure(folder, [error.returncode]) from None
+        except (DistError, ConnectionError) as error:
+            raise UserError(
+                f"The machines did not meet at {place.host}:{place.port}: {first_line(error)}\nCheck that each one "
+                "started, that parallel.address names a free port of the first, and parallel.timeout."
+            ) from None
+        return int((folder / STOP_FILE).read_bytes()) if (folder / STOP_FILE).exists() else 0
+
+
+def post(path: Path, text: str) -> None:
+    """Leave a file whole, unless another process has left it first."""
+    own = path.with_name(f"{path.name}.{os.getpid()}")
+    with suppress(OSError):
+        own.write_text(text, encoding="utf-8", errors="backslashreplace")
+        os.link(own, path)
+        own.unlink()
+
+
+def network_defaults(place: Place) -> dict[str, str]:
+    """Ranks that meet on the loopback interface also talk over it."""
+    local = place.host == "localhost" or place.host.startswith("127.")
+    return {"GLOO_SOCKET_IFNAME": "lo"} if local and sys.platform == "linux" else {}
+
+
+def _environment(ranks: int, place: Place, sharded: bool) -> dict[str, str]:
+    """Defaults; what the user has set wins."""
+    cores = torch.get_num_threads()
+    defaults = {"OMP_NUM_THREADS": str(max(cores * place.machines // ranks, 1))} | network_defaults(place)
+    if not torch.cuda.is_available():
+        defaults |= _LEAN_ALLOCATOR if sharded else CPU_ALLOCATOR
+    # The ranks import the same `app` as this process, wherever they start.
+    paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {key: os.environ.get(key, value) for key, value in defaults.items()} | {"PYTHONPATH": os.pathsep.join(paths)}
+
+
+def _run_apart(arguments: list[str]) -> None:
+    """On the main thread, torch's agent would take the signals, and kill ranks that are not done in 30 seconds."""
+    outcome: Future[None] = Future()
+
+    def run() -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # the ranks inherit this, for their imports
+        try:
+            outcome.set_result(launch_command(launch_command_parser().parse_args(arguments)))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    Thread(target=run, daemon=True).start()
+    while True:
+        with suppress(TimeoutError):
+            outcome.exception(timeout=0.2)  # a signal that another thread took is handled only between waits
+            return outcome.result()
+
+
+@contextmanager
+def _asking_to_stop(stop: Path) -> Iterator[None]:
+    """A signal asks the ranks to save and end. After that, Ctrl-C ends them at once."""
+    asked = False
+
+    def ask(number: int, _: object) -> None:
+        nonlocal asked
+        if asked and number == signal.SIGINT:
+            raise Stopped(number)
+        if not asked:
+            post(stop, str(number))
+            os.write(2, b"\nFinishing this step and saving. To stop at once, without saving, press Ctrl-C.\n")
+        asked = True
+
+    handlers = {number: signal.signal(number, ask) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _failure(folder: Path, exit_codes: list[int]) -> UserError:
+    # A killed rank leaves no word, and the others only see it vanish. SIGTERM is how they are stopped.
+    killed = [-code for code in exit_codes if code < 0 and code != -signal.SIGTERM]
+    if signal.SIGKILL in killed:
+        return UserError(
+            "A rank was killed (SIGKILL), most often for lack of host memory. "
+            "Lower collator.max_tokens, or add train.activation_checkpointing=true. "
+            "The same output_dir resumes from the newest checkpoint."
+        )
+    # NCCL's watchdog aborts a rank whose peer has failed, so the peer's own message says more.
+    if set(killed) <= {signal.SIGABRT} and (folder / FAILURE_FILE).exists():
+        return UserError((folder / FAILURE_FILE).read_text(encoding="utf-8"))
+    if signal.SIGABRT in killed and torch.cuda.device_count():
+        return UserError(
+            "A rank was aborted (SIGABRT). NCCL does that when a collective has waited for parallel.timeout seconds, "
+            "or has lost another rank; its log above says which. Look for a rank that hung or ended, on every "
+            "machine, or raise parallel.timeout. The same output_dir resumes from the newest checkpoint."
+        )
+    code = -killed[0] if killed else exit_codes[0]
+    return UserError(f"A rank ended with {signal.Signals(-code).name if code < 0 else f'status {code}'}.")

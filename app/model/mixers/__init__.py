@@ -1,0 +1,1 @@
+"""The layers that mix tokens, and so must know where each document begins and ends."""

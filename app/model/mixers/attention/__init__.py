@@ -1,0 +1,1 @@
+"""Attention that follows an `AttentionPlan`."""

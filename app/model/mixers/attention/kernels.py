@@ -1,0 +1,183 @@
+"""The attention kernels, each bound to a block of a plan. Tensors are [tokens, heads, dim]."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from app.batching.attention_plan import AttentionPlan, Call, Segment
+from app.compat.attention import Offsets, cpu_flash_backward, cpu_flash_forward, varlen_backward, varlen_forward
+from app.model.matmul import has_native_bf16
+from app.model.mixers.attention.cpu_bf16 import blocked_backward, blocked_forward
+from app.model.mixers.attention.segment import Scoring, attend_segment, heads_first
+
+
+class Gradients(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    sinks: Tensor | None = None
+
+
+class Kernel(Protocol):
+    """The two passes are separate calls, so that the caller decides what is kept between them."""
+
+    @property
+    def block(self) -> Call | Segment: ...
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The output and, if the backward pass needs it, the log-sum-exp of the scores."""
+
+    def backward(
+        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor
+    ) -> Gradients: ...
+
+
+def varlen_obstacle(query: Tensor, value: Tensor, plan: AttentionPlan, scoring: Scoring) -> str | None:
+    """What keeps the CUDA kernel from running this layer, if anything does."""
+    dim, spans = query.shape[-1], not all(call.causal for call in plan.calls)
+    obstacles = {
+        "fp32": query.dtype is torch.float32,
+        "soft-capped scores": scoring.softcap is not None,
+        "attention sinks": scoring.sinks is not None,
+        "attention dropout": scoring.dropout > 0,
+        "a window over bidirectional spans": scoring.window is not None and spans,
+        "this head size": dim % 8 != 0 or dim > 256 or dim != value.shape[-1],
+        "GPUs before Ampere": query.is_cuda and torch.cuda.get_device_capability(query.device) < (8, 0),
+    }
+    return next((name for name, applies in obstacles.items() if applies), None)
+
+
+def attention_dtype(value: Tensor, plan: AttentionPlan, scoring: Scoring) -> torch.dtype:
+    """That of the values. On the CPU it is fp32 unless `CpuBlocked` can run, since torch's kernel is slow in bf16."""
+    if value.is_cpu and not (has_native_bf16() and scoring.is_plain(max(plan.key_lengths))):
+        return torch.float32
+    return value.dtype
+
+
+def segment_kernels(query: Tensor, value: Tensor, plan: AttentionPlan, scoring: Scoring) -> list[Kernel]:
+    """One for each segment, for where `Varlen` cannot run."""
+    seed = int(torch.randint(2**62, ())) if scoring.dropout else 0
+
+    def kernel(number: int, segment: Segment) -> Kernel:
+        if query.is_cpu and scoring.is_plain(len(segment.keys)):
+            if query.dtype is torch.bfloat16:
+                return CpuBlocked(segment, scoring.scale)
+            if query.shape[-1] == value.shape[-1]:
+                return CpuFlash(segment, scoring.scale)
+        return Recomputed(segment, scoring, seed + number)
+
+    return [kernel(number, segment) for number, segment in enumerate(plan.segments())]
+
+
+@dataclass(frozen=True)
+class Varlen:
+    """FlashAttention on CUDA, for many segments at once. It aligns the causal diagonal to the bottom right."""
+
+    block: Call
+    scoring: Scoring
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        return varlen_forward(query, key, value, *self._arguments())
+
+    def backward(
+        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor
+    ) -> Gradients:
+        return Gradients(*varlen_backward(grad, (query, key, value, output, lse), *self._arguments()))
+
+    def _arguments(self) -> tuple[Offsets, float, tuple[int, int]]:
+        call, window = self.block, self.scoring.window
+        before, after = -1 if window is None else window - 1, 0 if call.causal else -1  # -1 is no limit
+        return (call.cu_queries, call.cu_keys, call.max_queries, call.max_keys), self.scoring.scale, (before, after)
+
+
+@dataclass(frozen=True)
+class CpuFlash:
+    """fp32 on the CPU, without a mask.
+
+    The kernel's causal diagonal starts at the top left. So the earlier keys and the queries' own go in two calls,
+    whose softmaxes are merged by their log-sum-exps.
+    """
+
+    block: Segment
+    scale: float
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        (output, lse), *others = (
+            cpu_flash_forward(heads_first(query), k, v, is_causal=causal, scale=self.scale)
+            for k, v, causal in self._parts(len(query), key, value)
+        )
+        for own, own_lse in others:
+            lse = torch.logaddexp(lse, own_lse)
+            output = output.lerp_(own, (own_lse - lse).exp()[..., None])
+        return output[0].transpose(0, 1), lse
+
+    def backward(
+        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor
+    ) -> Gradients:
+        parts = list(self._parts(len(query), key, value))
+        grad, query, output = map(heads_first, (grad, query, output))
+        found = [
+            cpu_flash_backward(grad, query, k, v, output, lse, 0.0, causal, scale=self.scale) for k, v, causal in parts
+        ]
+        d_queries, d_keys, d_values = ([part[at][0].transpose(0, 1) for part in found] for at in range(3))
+        return Gradients(sum(d_queries[1:], d_queries[0]), torch.cat(d_keys), torch.cat(d_values))
+
+    def _parts(self, queries: int, key: Tensor, value: Tensor) -> Iterator[tuple[Tensor, Tensor, bool]]:
+        """Keys, values and whether they are causal. An empty part would crash the kernel."""
+        seen_by_all = len(key) - queries if self.block.ahead is None else len(key)
+        if seen_by_all:
+            yield heads_first(key[:seen_by_all]), heads_first(value[:seen_by_all]), False
+        if seen_by_all < len(key):
+            yield heads_first(key[seen_by_all:]), heads_first(value[seen_by_all:]), True
+
+
+@dataclass(frozen=True)
+class CpuBlocked:
+    """bf16 on the CPU."""
+
+    block: Segment
+    scale: float
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, None]:
+        return blocked_forward(query, key, value, self.scale, causal=self.block.ahead is None), None
+
+    def backward(
+        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor
+    ) -> Gradients:
+        return Gradients(*blocked_backward(grad, query, key, value, self.scale, causal=self.block.ahead is None))
+
+
+@dataclass(frozen=True)
+class Recomputed:
+    """Any scoring on any device. The backward pass attends once more, under autograd."""
+
+    block: Segment
+    scoring: Scoring
+    seed: int
+    """Of the dropout, which must be the same both times."""
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, None]:
+        with self._same_dropout(query.device):
+            return attend_segment(query, key, value, self.block.ahead, self.scoring), None
+
+    def backward(
+        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor
+    ) -> Gradients:
+        query, key, value = (tensor.detach().requires_grad_() for tensor in (query, key, value))
+        sinks = None if self.scoring.sinks is None else self.scoring.sinks.detach().requires_grad_()
+        with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False), self._same_dropout(grad.device):
+            output = attend_segment(query, key, value, self.block.ahead, replace(self.scoring, sinks=sinks))
+        inputs = [tensor for tensor in (query, key, value, sinks) if tensor is not None]
+        return Gradients(*torch.autograd.grad(output, inputs, grad))
+
+    @contextmanager
+    def _same_dropout(self, device: torch.device) -> Iterator[None]:
+        on_gpu, drops = device.type == "cuda", self.scoring.dropout > 0
+        with torch.random.fork_rng([device] if on_gpu else [], enabled=drops):
+            if drops:
+                (torch.cuda.manual_seed if on_gpu else torch.default_generator.manual_seed)(self.seed)
+            yield

@@ -1,0 +1,125 @@
+"""One segment's attention under autograd, with any scoring. Tensors are [tokens, heads, dim]."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from app.batching.batch import round_up
+
+# Where a mask is needed, queries go in blocks of this many, so that it grows only with the keys.
+_QUERY_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How a layer turns queries and keys into weights."""
+
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
+    dropout: float = 0.0
+
+    def is_plain(self, keys: int) -> bool:
+        """Whether, over this many keys, the weights are a softmax of the scaled products and nothing more."""
+        windowed = self.window is not None and self.window < keys
+        return self.softcap is None and self.sinks is None and not self.dropout and not windowed
+
+
+def attend_segment(query: Tensor, key: Tensor, value: Tensor, ahead: int | None, scoring: Scoring) -> Tensor:
+    """`ahead` is the segment's: None if it is causal."""
+    if query.is_cuda:  # CUDA's memory-efficient SDPA kernel does not take grouped heads
+        key, value = _repeat_heads(key, query.shape[1]), _repeat_heads(value, query.shape[1])
+    if ahead is None:
+        blocks = _attend_causally(query, key, value, scoring)
+    else:
+        blocks = _attend_span(query, key, value, ahead, scoring)
+    return blocks[0] if len(blocks) == 1 else torch.cat(blocks)
+
+
+def _attend_span(query: Tensor, key: Tensor, value: Tensor, ahead: int, scoring: Scoring) -> list[Tensor]:
+    """Every query sees the keys to the end of the span. A window limits only how far back it sees."""
+    window, plain = scoring.window or len(key), scoring.softcap is None and scoring.sinks is None
+    if plain and window >= len(key):
+        return [_sdpa(query, key, value, None, scoring, causal=False)]
+    outputs, first = [], len(key) - ahead - len(query)
+    for block in query.split(_QUERY_BLOCK):
+        start = max(first - window + 1, 0)
+        places = torch.arange(start, len(key), device=query.device)
+        age = places[first - start :][: len(block), None] - places
+        bias = torch.zeros(age.shape, dtype=query.dtype, device=query.device).masked_fill_(age >= window, -torch.inf)
+        inputs = (block, key[start:], value[start:], bias, scoring)
+        outputs.append(_sdpa(*inputs) if plain else checkpoint(_written_out, *inputs, use_reentrant=False))
+        first += len(block)
+    return outputs
+
+
+def _attend_causally(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> list[Tensor]:
+    window = scoring.window if scoring.window is not None and scoring.window < len(key) else None
+    plain = scoring.softcap is None and scoring.sinks is None
+    if plain and window is None and len(query) == len(key):
+        return [_sdpa(query, key, value, None, scoring)]
+
+    outputs = []
+    end = len(key) - len(query)
+    bias = _causal_bias(round_up(len(key), 4 * _QUERY_BLOCK), window, query.dtype, query.device)
+    for block in query.split(_QUERY_BLOCK):
+        start = 0 if window is None else max(end - window + 1, 0)
+        end += len(block)
+        inputs = (block, key[start:end], value[start:end], bias[-len(block) :, start - end :], scoring)
+        # Written-out scores are recomputed in the backward pass; keeping them would be quadratic.
+        outputs.append(_sdpa(*inputs) if plain else checkpoint(_written_out, *inputs, use_reentrant=False))
+    return outputs
+
+
+def heads_first(tensor: Tensor) -> Tensor:
+    """The CPU kernel reads a head's values as if they were adjacent, without checking."""
+    return (tensor if tensor.stride(-1) == 1 else tensor.contiguous()).transpose(0, 1)[None]
+
+
+@functools.lru_cache(maxsize=16)
+def _causal_bias(keys: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """[_QUERY_BLOCK, keys]. Every block's mask is a view of its bottom right corner."""
+    age = torch.arange(keys - _QUERY_BLOCK, keys, device=device)[:, None] - torch.arange(keys, device=device)
+    hidden = (age < 0) | (age >= (window or keys))
+    return torch.zeros(hidden.shape, dtype=dtype, device=device).masked_fill_(hidden, -torch.inf)
+
+
+def _sdpa(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scoring: Scoring, causal: bool = True
+) -> Tensor:
+    if bias is not None and bias.is_cuda:
+        bias = bias.clone()  # CUDA kernels want the start of a mask aligned
+    q, k, v = map(heads_first, (query, key, value))
+    output = F.scaled_dot_product_attention(
+        q,
+        k,
+        v,
+        attn_mask=bias,
+        dropout_p=scoring.dropout,
+        is_causal=causal and bias is None,
+        scale=scoring.scale,
+        enable_gqa=query.shape[1] != key.shape[1],
+    )
+    return output[0].transpose(0, 1)
+
+
+def _written_out(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scoring: Scoring) -> Tensor:
+    """For soft caps and sinks, which no fused kernel takes."""
+    heads = query.shape[1]
+    scores = torch.einsum("qhd,khd->hqk", query, _repeat_heads(key, heads)).float() * scoring.scale
+    if scoring.softcap is not None:
+        scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+    scores = scores + bias
+    if scoring.sinks is not None:
+        scores = torch.cat([scores, scoring.sinks.float().view(-1, 1, 1).expand(-1, len(query), 1)], dim=-1)
+    weights = F.dropout(scores.softmax(dim=-1)[..., : len(key)], scoring.dropout)
+    return torch.einsum("hqk,khd->qhd", weights.to(value.dtype), _repeat_heads(value, heads))
+
+
+def _repeat_heads(tensor: Tensor, heads: int) -> Tensor:
+    return tensor if tensor.shape[1] == heads else tensor.repeat_interleave(heads // tensor.shape[1], dim=1)

@@ -1,0 +1,102 @@
+"""A model whose weights, gradients and optimizer state FSDP2 shards over the ranks."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+
+from app.compat.recovery import fsdp_can_recover
+from app.model.forward import Scorer
+from app.model.layers import decoder_layers
+from app.parallel.collectives import CollectiveLog
+from app.parallel.mesh import Mesh
+
+
+class Sharded:
+    """Shards reduce their gradients in each pass, so that no rank holds whole ones. Replicas meet once in a step."""
+
+    def __init__(self, scorer: Scorer, mesh: Mesh, shards: int, log: CollectiveLog) -> None:
+        self.gradient_divisor, self.gradient_copies = mesh.size, mesh.size // shards
+        self.can_recover = fsdp_can_recover()
+        self._log, self._recovered = log, False
+        ranks = device_mesh(mesh, shards)
+        policy = MixedPrecisionPolicy(
+            param_dtype=torch.bfloat16 if scorer.bf16 else None, reduce_dtype=torch.float32, cast_forward_inputs=False
+        )
+        # The root comes last, and holds the embeddings and the head, which may be tied.
+        modules = [*reversed(decoder_layers(scorer.model)), scorer]
+        self._units: list[Any] = [fully_shard(module, mesh=ranks, mp_policy=policy) for module in modules]
+        self._root = self._units[-1]
+        for method in ("stock_losses", "generate"):
+            register_fsdp_forward_method(scorer, method)
+        if self.can_recover:
+            for number, unit in enumerate(self._units):
+                unit.set_custom_all_gather(_AllGather(log, number))
+                unit.set_custom_reduce_scatter(_ReduceScatter(log, number))
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        yield
+        if self._recovered:
+            self._root.reset_iter_state()  # drops the sums that still wait for a skipped all-reduce
+            self._recovered = False
+        self._root.reshard()
+
+    def start_pass(self, last: bool) -> None:
+        # Without a backward pass the root stays gathered. A rank that recovers would then gather it alone.
+        self._root.reshard()
+        self._root.set_requires_all_reduce(last)
+
+    def recover(self) -> None:
+        self._root.reset_iter_state()
+        self._recovered = True
+        for number, unit in enumerate(self._units):
+            if self._log.has_joined(("reduce_scatter", number)):  # and so the all-reduce across replicas too
+                unit.set_requires_all_reduce(False, recurse=False)
+
+    def finish_gradients(self) -> None:
+        """FSDP has done so by the end of the last backward pass."""
+
+
+def device_mesh(mesh: Mesh, shards: int) -> DeviceMesh:
+    """Built from groups of our own, since `init_device_mesh` would not give its groups `parallel.timeout`."""
+    world = dist.group.WORLD
+    assert world is not None
+    if shards == mesh.size:
+        return DeviceMesh.from_group(world, mesh.device.type)
+    grid = torch.arange(mesh.size).view(-1, shards)
+    groups = [dist.new_subgroups_by_enumeration(ranks.tolist(), timeout=mesh.timeout)[0] for ranks in (grid.T, grid)]
+    return DeviceMesh.from_group(groups, mesh.device.type, grid, mesh_dim_names=("replicate", "shard"))
+
+
+@dataclass(frozen=True)
+class _Logged:
+    """FSDP's interface for a collective of the caller's own."""
+
+    log: CollectiveLog
+    unit: int
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+
+class _AllGather(_Logged):
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> dist.Work | None:
+        kind = ("all_gather", self.unit)
+        return self.log.join(
+            kind, output_tensor, lambda: dist.all_gather_single(output_tensor, input_tensor, **options)
+        )
+
+
+class _ReduceScatter(_Logged):
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> dist.Work | None:
+        kind = ("reduce_scatter", self.unit)
+        return self.log.join(
+            kind, output_tensor, lambda: dist.reduce_scatter_single(output_tensor, input_tensor, **options)
+        )

@@ -1,0 +1,111 @@
+"""LoRA and new tokens, from the command to the export."""
+
+import shutil
+
+import peft
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from app.launch.job import prepare_job
+from app.messages import UserError
+from app.model.build import trained_tokens
+from tests.helpers import (
+    VOCAB,
+    chat,
+    configure,
+    exported,
+    load,
+    metrics,
+    pairs,
+    reference_loss,
+    save_tiny,
+    tiny_tokenizer,
+    train,
+    write_lines,
+)
+
+# The tiny tokenizer has none of these markers.
+TEMPLATE = (
+    "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|over|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+
+
+@pytest.fixture
+def base(tmp_path):
+    """Settings for a base model, whose embeddings are exactly as many as its tokens, and a template new to it."""
+    size = len(tiny_tokenizer())
+    save_tiny(tmp_path / "base", "llama", chat=None, vocab_size=size)
+    (tmp_path / "chat.jinja").write_text(TEMPLATE)
+    data = write_lines(tmp_path / "data.jsonl", [chat("Hi", "Yes"), chat("One soup", "No")])
+    return f"""model.name_or_path={tmp_path / "base"} dataset=chat dataset.path={data} dataset.eval_split=train
+        dataset.chat_template={tmp_path / "chat.jinja"} train.show_answers=0 train.max_steps=40 optimizer.lr=2e-2"""
+
+
+def answer(model, tokenizer):
+    prompt = tokenizer.apply_chat_template(chat("Hi")["messages"], add_generation_prompt=True, return_tensors="pt")
+    output = model.generate(**prompt, max_new_tokens=20, do_sample=False)
+    return tokenizer.decode(output[0, prompt["input_ids"].shape[1] :])
+
+
+def test_an_adapter_on_a_base_model_learns_to_stop_and_resumes_in_another_layout(tmp_path, base):
+    out = tmp_path / "out"
+    settings = [base, "lora.rank=4 checkpoint.every=38 optimizer.eps=1e-5"]
+    train(out, *settings, "parallel.cp=2 parallel.shard=true")
+    tokenizer, merged = (
+        AutoTokenizer.from_pretrained(out / "model"),
+        AutoModelForCausalLM.from_pretrained(out / "model"),
+    )
+    assert answer(merged, tokenizer) == "Yes<|over|>"
+    samples = pairs(load(tmp_path / "data.jsonl", tokenizer).train)
+    assert reference_loss(merged, samples).item() == pytest.approx(metrics(out)[1][-1]["eval_loss"], rel=1e-4)
+    by_peft = peft.AutoPeftModelForCausalLM.from_pretrained(out / "adapter").merge_and_unload()
+    torch.testing.assert_close(by_peft.state_dict(), merged.state_dict())
+    for name, old in exported(tmp_path / "base").items():
+        assert torch.equal(merged.state_dict()[name][: len(old)], old) == ("_proj" not in name)
+
+    for folder in ("model", "adapter", "checkpoints/step-00000040"):
+        shutil.rmtree(out / folder)
+    train(out, *settings, "lora.merge=false")
+    assert not (out / "adapter").exists() and not (out / "model" / "model.safetensors").exists()
+    resumed = peft.AutoPeftModelForCausalLM.from_pretrained(out / "model").merge_and_unload()
+    torch.testing.assert_close(resumed.state_dict(), merged.state_dict())
+
+
+def test_full_training_gives_a_base_model_the_new_tokens(tmp_path, base):
+    train(tmp_path / "out", base)
+    model, tokenizer = (
+        kind.from_pretrained(tmp_path / "out" / "model") for kind in (AutoModelForCausalLM, AutoTokenizer)
+    )
+    assert model.config.vocab_size == len(tokenizer) == len(tiny_tokenizer()) + 2
+    assert answer(model, tokenizer) == "Yes<|over|>"
+
+
+@pytest.mark.parametrize(
+    ("own", "overrides", "added", "trained"),
+    [
+        ("appending", "", [], []),  # a chat model
+        ("other_last_stop", "", [], ["<|done|>"]),  # its stop token is there, and the model does not stop on it
+        ("appending", "lora.train_tokens=true", [], ["<|im_start|>", "<|im_end|>"]),
+        ("appending", "model.add_tokens=[STOP]", ["STOP"], ["STOP"]),
+        (None, "dataset.chat_template={new}", ["<|turn|>", "<|over|>"], ["<|turn|>", "<|over|>"]),
+        (None, "dataset.chat_template={new} model.add_tokens=[]", [], []),
+        (None, "dataset.chat_template={textual}", [], []),  # ends on a known token, so its other marker is text
+    ],
+)
+def test_which_tokens_are_added_and_which_train(tmp_path, own, overrides, added, trained):
+    save_tiny(tmp_path / "model", chat=own)
+    (tmp_path / "new").write_text(TEMPLATE)
+    (tmp_path / "textual").write_text(TEMPLATE.replace("<|over|>", "<|im_end|>"))
+    overrides = overrides.format(new=tmp_path / "new", textual=tmp_path / "textual").split()
+    config = configure(f"model.name_or_path={tmp_path / 'model'}", "lora.rank=2", "dataset.max_records=2", *overrides)
+    job = prepare_job(config)
+    assert job.tokenizer.convert_ids_to_tokens(list(job.tokens.added)) == added and job.tokens.size(VOCAB) == VOCAB
+    found = job.tokenizer.convert_ids_to_tokens(list(trained_tokens(config, job.tokens)))
+    assert set(found) >= set(trained) and bool(found) == bool(trained)
+
+
+def test_an_unknown_target_is_refused_before_the_weights_load(qwen):
+    with pytest.raises(UserError, match="no linear layer query.*q_proj"):
+        prepare_job(configure(f"model.name_or_path={qwen}", "lora.rank=2", "lora.targets=[query]"))
