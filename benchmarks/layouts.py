@@ -1,13 +1,13 @@
 """python -m benchmarks.layouts: the dry run's estimates for large layouts, as the manual's table has them."""
 
 from app.config import Config, LoraConfig, ModelConfig, ParallelConfig, Precision, TrainConfig
-from app.launch.footprint import Footprint, Load
+from app.launch.footprint import Footprint, RankLoad
 from app.model.build import adapt
 from app.model.loading import empty_model
 from app.model.vocabulary import NewTokens
 from benchmarks.models import SHAPES, config_of
 
-GPUS_IN_A_MACHINE = 8
+GPUS_PER_NODE = 8
 # The model, a document's tokens, the GPUs, CP, and words for the other settings.
 ROWS = [
     ("Qwen3-0.6B", 4096, 1, 1, ""),
@@ -31,10 +31,10 @@ ROWS = [
 ]
 
 
-def one_document(tokens: int, cp: int) -> Load:
+def one_document(tokens: int, cp: int) -> RankLoad:
     """Under the zigzag, a rank's two chunks see a document's worth of keys, and its keys go to 3/4 of the others."""
     own = tokens // cp
-    return Load(1, own, own, keys=tokens * (cp > 1), sent=3 * own * (cp - 1) // 4)
+    return RankLoad(1, own, own, keys=tokens * (cp > 1), sent=3 * own * (cp - 1) // 4)
 
 
 def table() -> list[str]:
@@ -47,7 +47,7 @@ def table() -> list[str]:
         )
         model = empty_model(ModelConfig(name), config_of(SHAPES[name]))
         adapt(model, config, NewTokens())
-        footprint, load = Footprint(model, config, max(gpus // GPUS_IN_A_MACHINE, 1), "cuda"), one_document(tokens, cp)
+        footprint, load = Footprint(model, config, max(gpus // GPUS_PER_NODE, 1), "cuda"), one_document(tokens, cp)
         estimates = footprint.memory(load, recompute="recompute" in settings), footprint.traffic(load)
         sizes = (f"{sum(parts.values()) / 2**30:.0f}" for parts in estimates)
         cells = [name, f"{tokens // 1024}k", gpus, cp, ", ".join(settings.split()), *sizes]

@@ -11,10 +11,10 @@ from transformers import AutoTokenizer
 
 from app.batching.sampler import BatchSettings
 from app.checkpoint.export import Exporter
-from app.checkpoint.fingerprint import Identity
+from app.checkpoint.fingerprint import RunFingerprint
 from app.checkpoint.manifest import Progress, Run
 from app.checkpoint.outputs import Outputs
-from app.checkpoint.resume import Plan
+from app.checkpoint.resume import StartState
 from app.checkpoint.state import Saver, State
 from app.config import Config, ModelConfig, ParallelConfig
 from app.launch.launcher import launch
@@ -43,20 +43,20 @@ def measure(job: tuple[Config, Path]) -> None:
     figures["Exported"] = peak_mib()
     if not config.parallel.shard:
         figures |= pauses(engine, config, Outputs(folder))
-    largest = {name: max(rank[name] for rank in mesh.collect(figures)) for name in figures}
+    largest = {name: max(rank[name] for rank in mesh.all_gather_object(figures)) for name in figures}
     if mesh.is_main:
         (folder / "figures.json").write_text(json.dumps(largest))
 
 
 def pauses(engine: Engine, config: Config, outputs: Outputs) -> dict[str, float]:
     """Of the second save of each kind, so that neither pays for memory that is touched for the first time."""
-    model = engine.scorer.model
+    model = engine.loss_model.model
     optimizer = build_optimizer(model, config.optimizer)
     sum(parameter.sum() for parameter in model.parameters()).backward()
     update(optimizer, 0)
     outputs.metrics.touch()
-    plan = Plan(
-        outputs, Run("", 4, BatchSettings(), Identity({}, {}, "", {}, "", "", {})), Progress(), engine.execution
+    plan = StartState(
+        outputs, Run("", 4, BatchSettings(), RunFingerprint({}, {}, "", {}, "", "", {})), Progress(), engine.execution
     )
     seconds = {}
     with Saver(State(model, optimizer, engine.mesh), plan, replace(config.checkpoint, keep=1), engine.mesh, False) as s:

@@ -16,7 +16,7 @@ from app.data.sample import Sample
 from app.launch.launcher import launch
 from app.model.head import ChunkedHead
 from app.parallel.mesh import Mesh
-from app.training.engine import Engine, Work
+from app.training.engine import Engine, RankStep
 from app.training.rank import run_rank
 from benchmarks.runs import SMOLLM2, Trial
 from benchmarks.workloads import WORDS, Workload, chat, dataset_settings
@@ -40,7 +40,7 @@ def long_document(job: tuple[int, Path]) -> None:
     engine = Engine(model, Config(), mesh, pad_id=0)
     sample = Sample(np.arange(DOCUMENT, dtype=np.int32) % 512, np.arange(DOCUMENT) > 0)
     batch = engine.batcher.shard(engine.batcher.collate([sample], folded=False), mesh.cp_rank)
-    work = Work(None, [[batch]], [DOCUMENT], DOCUMENT, DOCUMENT, engine.batcher.collator.budget)
+    work = RankStep(None, [[batch]], [DOCUMENT], DOCUMENT, DOCUMENT, engine.batcher.collator.budget)
     (folder / f"{cp}-{mesh.rank}").write_text(str(peak_bytes(lambda: engine.backward(work))))
 
 

@@ -47,7 +47,7 @@ def masks(tmp_path):
     def of(*rows, template="appending", tokenizer=None, **settings):
         tokenizer = tokenizer or tiny_tokenizer(template)
         of.data = load(write_lines(tmp_path / "data.jsonl", rows), tokenizer, **settings)
-        of.notes = of.data.train.parts[0].store.tally.counts
+        of.issues = of.data.train.parts[0].store.issue_counts.counts
         return [marked(tokenizer, *pair) for pair in pairs(of.data.train)]
 
     return of

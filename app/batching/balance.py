@@ -8,100 +8,100 @@ import numpy as np
 
 from app.batching.costs import Costs
 from app.batching.packing import balanced, pack
-from app.batching.prefix_tree import Lineup
+from app.batching.prefix_tree import PrefixOrder
 
 # What one more forward pass is taken to cost, as a share of the token budget, when bshd weighs it
 # against the padding that it would save.
 _PASS_COST = 1 / 32
 # The largest family that is kept together, as a share of a rank's work. Each is tried.
-_FAMILY_SHARES = (math.inf, 4.0, 2.0, 1.4, 1.0, 0.5, 0.25, 0.0)
+_GROUP_SHARES = (math.inf, 4.0, 2.0, 1.4, 1.0, 0.5, 0.25, 0.0)
 
 
-def work(lineup: Lineup, costs: Costs) -> float:
-    return float(costs.of_tokens(lineup.shared, lineup.lengths).sum() + costs.per_target * lineup.supervised.sum())
+def work(ordered: PrefixOrder, costs: Costs) -> float:
+    return float(costs.of_tokens(ordered.shared, ordered.lengths).sum() + costs.per_target * ordered.supervised.sum())
 
 
-def across_ranks(lineup: Lineup, costs: Costs, dp: int) -> list[Lineup]:
+def across_ranks(ordered: PrefixOrder, costs: Costs, dp: int) -> list[PrefixOrder]:
     """Spread the samples so that the slowest rank has least to do. Relatives are parted only where that helps."""
     if dp == 1:
-        return [lineup]
-    own = costs.of_tokens(lineup.shared, lineup.lengths) + costs.per_target * lineup.supervised
-    before, inherited = np.concatenate([[0], own.cumsum()]), costs.of_tokens(0, lineup.shared)
+        return [ordered]
+    own = costs.of_tokens(ordered.shared, ordered.lengths) + costs.per_target * ordered.supervised
+    before, inherited = np.concatenate([[0], own.cumsum()]), costs.of_tokens(0, ordered.shared)
 
-    def cost(family: range) -> float:
-        return before[family.stop] - before[family.start] + inherited[family.start]
+    def cost(group: range) -> float:
+        return before[group.stop] - before[group.start] + inherited[group.start]
 
-    best: list[Lineup] = []
-    families, least = _families(lineup), math.inf
-    for share in _FAMILY_SHARES:
+    best: list[PrefixOrder] = []
+    groups, least = _prefix_groups(ordered), math.inf
+    for share in _GROUP_SHARES:
         smaller = []
-        while families:
-            family = families.pop()
-            if len(family) == 1 or cost(family) <= share * before[-1] / dp:
-                smaller.append(family)
+        while groups:
+            group = groups.pop()
+            if len(group) == 1 or cost(group) <= share * before[-1] / dp:
+                smaller.append(group)
             else:
-                families += _halves(family, lineup)
-        families = smaller
-        bins = balanced([cost(family) for family in families], dp)
-        ranks = [lineup.pick([at for member in members for at in families[member]]) for members in bins]
+                groups += _halves(group, ordered)
+        groups = smaller
+        bins = balanced([cost(group) for group in groups], dp)
+        ranks = [ordered.pick([at for member in members for at in groups[member]]) for members in bins]
         if (slowest := max(work(rank, costs) for rank in ranks)) < least:
             best, least = ranks, slowest
-        if len(families) == len(lineup) or least <= 1.01 * before[-1] / dp:
+        if len(groups) == len(ordered) or least <= 1.01 * before[-1] / dp:
             break
     return best
 
 
-def _families(lineup: Lineup, cuts: Sequence[int] = ()) -> list[range]:
-    bounds = sorted({*np.flatnonzero(lineup.shared == 0).tolist(), *cuts, len(lineup)})
+def _prefix_groups(ordered: PrefixOrder, cuts: Sequence[int] = ()) -> list[range]:
+    bounds = sorted({*np.flatnonzero(ordered.shared == 0).tolist(), *cuts, len(ordered)})
     return [range(*pair) for pair in itertools.pairwise(bounds)]
 
 
-def _halves(family: range, lineup: Lineup) -> list[range]:
+def _halves(group: range, ordered: PrefixOrder) -> list[range]:
     """Cut where least is shared, and of those places nearest the middle."""
-    shared = lineup.shared[family.start + 1 : family.stop]
+    shared = ordered.shared[group.start + 1 : group.stop]
     weakest = np.flatnonzero(shared == shared.min())
     cut = 1 + int(weakest[np.abs(weakest - len(shared) // 2).argmin()])
-    return [family[:cut], family[cut:]]
+    return [group[:cut], group[cut:]]
 
 
-def _fitting_families(lineup: Lineup, budget: int) -> list[Lineup]:
+def _fitting_groups(ordered: PrefixOrder, budget: int) -> list[PrefixOrder]:
     """Cut families to the budget, so that the fewest tokens are computed twice."""
-    if not lineup.shared.any():
-        return [lineup.pick([at]) for at in range(len(lineup))]
-    before = np.concatenate([[0], (lineup.lengths - lineup.shared).cumsum()])
-    furthest = np.searchsorted(before, budget + before[:-1] - lineup.shared, side="right") - 1
-    repeated, cut = np.zeros(len(lineup) + 1, dtype=np.int64), [0] * len(lineup)
-    for start in reversed(range(len(lineup))):
+    if not ordered.shared.any():
+        return [ordered.pick([at]) for at in range(len(ordered))]
+    before = np.concatenate([[0], (ordered.lengths - ordered.shared).cumsum()])
+    furthest = np.searchsorted(before, budget + before[:-1] - ordered.shared, side="right") - 1
+    repeated, cut = np.zeros(len(ordered) + 1, dtype=np.int64), [0] * len(ordered)
+    for start in reversed(range(len(ordered))):
         end = max(int(furthest[start]), start + 1)
         cut[start] = end - int(repeated[end:start:-1].argmin())
-        repeated[start] = lineup.shared[start] + repeated[cut[start]]
+        repeated[start] = ordered.shared[start] + repeated[cut[start]]
     cuts = [0]
-    while cuts[-1] < len(lineup):
+    while cuts[-1] < len(ordered):
         cuts.append(cut[cuts[-1]])
-    return [lineup.pick(family) for family in _families(lineup, cuts)]
+    return [ordered.pick(group) for group in _prefix_groups(ordered, cuts)]
 
 
-def even_rows(lineup: Lineup, budget: int, at_least: int = 0) -> list[list[int]]:
+def even_rows(ordered: PrefixOrder, budget: int, at_least: int = 0) -> list[list[int]]:
     """`thd`: few rows, about equally long, within the budget. A sample over it gets a row of its own."""
-    if lineup.tokens <= budget and at_least <= 1:
-        return [lineup.ids.tolist()] if len(lineup) else []
-    families = _fitting_families(lineup, budget)
-    sizes = [family.tokens for family in families]
+    if ordered.tokens <= budget and at_least <= 1:
+        return [ordered.ids.tolist()] if len(ordered) else []
+    groups = _fitting_groups(ordered, budget)
+    sizes = [group.tokens for group in groups]
     count = max(math.ceil(sum(min(size, budget) for size in sizes) / budget), at_least)
     while True:
         rows = [row for row in balanced(sizes, count, refine=False) if row]
         if all(len(row) == 1 or sum(sizes[at] for at in row) <= budget for row in rows):
-            return _joined(families, rows)
+            return _joined(groups, rows)
         count += 1 + count // 50
 
 
-def packed_rows(lineup: Lineup, capacity: int) -> list[list[int]]:
-    families = _fitting_families(lineup, capacity)
-    return _joined(families, pack([family.tokens for family in families], capacity))
+def packed_rows(ordered: PrefixOrder, capacity: int) -> list[list[int]]:
+    groups = _fitting_groups(ordered, capacity)
+    return _joined(groups, pack([group.tokens for group in groups], capacity))
 
 
-def _joined(families: Sequence[Lineup], rows: Sequence[Sequence[int]]) -> list[list[int]]:
-    return [[sample for at in sorted(row) for sample in families[at].ids.tolist()] for row in rows]
+def _joined(groups: Sequence[PrefixOrder], rows: Sequence[Sequence[int]]) -> list[list[int]]:
+    return [[sample for at in sorted(row) for sample in groups[at].ids.tolist()] for row in rows]
 
 
 def by_length(widths: Sequence[int], budget: int, dp: int, multiple: int = 1) -> list[list[int]]:

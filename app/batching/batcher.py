@@ -9,7 +9,7 @@ from app.batching.balance import across_ranks, by_length, deal, even_rows, packe
 from app.batching.batch import Batch, bshd_width, collate
 from app.batching.costs import Costs
 from app.batching.microbatch import MicroBatch, shard
-from app.batching.prefix_tree import Lineup
+from app.batching.prefix_tree import PrefixOrder
 from app.batching.sampler import Step
 from app.config import CollatorConfig, Layout
 from app.data.corpus import Corpus
@@ -39,25 +39,27 @@ class Batcher:
         corpus, layout, budget = step.corpus, self.collator.layout, self.collator.budget
         sides = np.array(step.samples).reshape(-1, 2 if corpus.paired else 1)
         ids = sides[:, 0]
-        lineup = apart = Lineup.apart(ids, corpus.lengths[sides].sum(axis=1), corpus.supervised[sides].sum(axis=1))
+        ordered = apart = PrefixOrder.unshared(
+            ids, corpus.lengths[sides].sum(axis=1), corpus.supervised[sides].sum(axis=1)
+        )
         folded = self.collator.share_prefixes and layout is not Layout.bshd
         if folded and corpus.paired:
-            lineup = Lineup.of_pairs(ids.tolist(), [(corpus.sample(at), corpus.sample(at + 1)) for at in ids])
+            ordered = PrefixOrder.of_pairs(ids.tolist(), [(corpus.sample(at), corpus.sample(at + 1)) for at in ids])
         elif folded:
-            lineup = Lineup.folded(step.samples, [corpus.sample(index) for index in step.samples])
+            ordered = PrefixOrder.of_samples(step.samples, [corpus.sample(index) for index in step.samples])
 
         if layout is Layout.thd:
-            ranks = self._flat(lineup)
+            ranks = self._flat(ordered)
         elif layout is Layout.bshd:
             padded = np.vectorize(lambda length: bshd_width(length, self.collator, self.cp))(corpus.lengths[sides])
             batches = by_length(padded.max(axis=1).tolist(), budget // sides.shape[1], self.dp, step.multiple)
             ranks = self._deal(corpus, [ids[members].tolist() for members in batches])
         elif corpus.paired:
-            ranks = self._deal(corpus, packed_rows(lineup, budget))
+            ranks = self._deal(corpus, packed_rows(ordered, budget))
         else:
             rows: Groups = step.rows if step.row_tokens == budget else packed_rows(apart, budget)
             # Rows have one length, so sharing pays only if it saves one.
-            fewer = packed_rows(lineup, budget) if folded else rows
+            fewer = packed_rows(ordered, budget) if folded else rows
             folded = len(fewer) < len(rows)
             ranks = self._deal(corpus, fewer if folded else rows)
         rounds = max(map(len, ranks))
@@ -84,8 +86,8 @@ class Batcher:
     def shard(self, batch: Batch, cp_rank: int) -> MicroBatch:
         return shard(batch, cp_rank, self.cp, self.costs)
 
-    def _flat(self, lineup: Lineup) -> Sequence[Groups]:
-        shares = across_ranks(lineup, self.costs, self.dp)
+    def _flat(self, ordered: PrefixOrder) -> Sequence[Groups]:
+        shares = across_ranks(ordered, self.costs, self.dp)
         ranks = [even_rows(share, self.collator.budget) for share in shares]
         rounds = max(map(len, ranks))
         return [

@@ -24,7 +24,7 @@ def zigzag(slots: Ints, cp: int) -> Ints:
     return np.repeat(np.tile(ranks, len(slots)), chunks.ravel())
 
 
-def owners(batch: Batch, cp: int, costs: Costs) -> Ints:
+def token_to_cp_rank(batch: Batch, cp: int, costs: Costs) -> Ints:
     """The costliest documents are cut, and the rest stay whole, since those need no exchange of keys."""
     slots = np.diff(batch.cu_seqlens_padded)
     if cp == 1 or batch.layout is Layout.bshd:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from app.batching.attention_plan import AttentionPlan, plan_attention
 from app.batching.batch import Batch
-from app.batching.context_parallel import owners
+from app.batching.context_parallel import token_to_cp_rank
 from app.batching.costs import Costs
 from app.batching.prefix_tree import Ints
 
@@ -66,7 +66,7 @@ def moved(value: Any, device: torch.device) -> Any:
 
 
 def shard(batch: Batch, cp_rank: int, cp: int, costs: Costs) -> MicroBatch:
-    owner = owners(batch, cp, costs)
+    owner = token_to_cp_rank(batch, cp, costs)
     held, rows = np.flatnonzero(owner == cp_rank), len(batch.input_ids)
 
     def local(array: np.ndarray) -> Tensor:

@@ -36,7 +36,7 @@ def _common(one: Sample, other: Sample) -> int:
 
 
 @dataclass(frozen=True)
-class Lineup:
+class PrefixOrder:
     """One entry for each sample, in each array."""
 
     ids: Ints
@@ -45,7 +45,7 @@ class Lineup:
     shared: Ints
 
     @classmethod
-    def folded(cls, ids: Sequence[int], samples: Sequence[Sample]) -> "Lineup":
+    def of_samples(cls, ids: Sequence[int], samples: Sequence[Sample]) -> "PrefixOrder":
         order = sorted(range(len(ids)), key=lambda at: samples[at].input_ids.tobytes())
         ordered = [samples[at] for at in order]
         lengths = np.array([len(sample) for sample in ordered], dtype=np.int64)
@@ -53,17 +53,17 @@ class Lineup:
         return cls(np.asarray(ids, dtype=np.int64)[order], lengths, supervised, shared_lengths(ordered))
 
     @classmethod
-    def of_pairs(cls, ids: Sequence[int], pairs: Sequence[tuple[Sample, Sample]]) -> "Lineup":
+    def of_pairs(cls, ids: Sequence[int], pairs: Sequence[tuple[Sample, Sample]]) -> "PrefixOrder":
         """One entry for each pair, whose sides stay side by side and share their prompt."""
         common = [int(shared_lengths(pair)[1]) for pair in pairs]
         prompts = [Sample(one.input_ids[:n], one.supervised[:n]) for (one, _), n in zip(pairs, common, strict=True)]
-        lineup = cls.folded(range(len(pairs)), prompts)
+        lineup = cls.of_samples(range(len(pairs)), prompts)
         lengths = np.array([len(one) + len(other) for one, other in pairs]) - common
         supervised = np.array([sum(np.count_nonzero(side.supervised) for side in pair) for pair in pairs])
         return cls(np.asarray(ids)[lineup.ids], lengths[lineup.ids], supervised[lineup.ids], lineup.shared)
 
     @classmethod
-    def apart(cls, ids: Ints, lengths: Ints, supervised: Ints) -> "Lineup":
+    def unshared(cls, ids: Ints, lengths: Ints, supervised: Ints) -> "PrefixOrder":
         return cls(ids, lengths, supervised, np.zeros_like(lengths))
 
     def __len__(self) -> int:
@@ -74,10 +74,10 @@ class Lineup:
         """How many are computed."""
         return int((self.lengths - self.shared).sum())
 
-    def pick(self, places: Sequence[int] | Ints) -> "Lineup":
+    def pick(self, places: Sequence[int] | Ints) -> "PrefixOrder":
         """Some of the samples, still in order."""
         chosen = np.sort(np.asarray(places, dtype=np.int64))
         shared = np.zeros_like(chosen)
         if len(chosen) > 1:
             shared[1:] = np.minimum.reduceat(self.shared[: chosen[-1] + 1], chosen[:-1] + 1)
-        return Lineup(self.ids[chosen], self.lengths[chosen], self.supervised[chosen], shared)
+        return PrefixOrder(self.ids[chosen], self.lengths[chosen], self.supervised[chosen], shared)

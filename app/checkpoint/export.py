@@ -27,9 +27,9 @@ class Exporter:
     def __init__(
         self, engine: Engine, base: ModelConfig, tokenizer: PreTrainedTokenizerBase, stop_ids: Sequence[int]
     ) -> None:
-        self._model, self._base, self._tokenizer = engine.scorer.model, base, tokenizer
+        self._model, self._base, self._tokenizer = engine.loss_model.model, base, tokenizer
         self._sharded = engine.sharded
-        with engine.scorer.own_attention():
+        with engine.loss_model.own_attention():
             self._plain = empty_model(base, self._model.config)  # as the export's reader will build it
         self._plain.generation_config = _generation(self._model, stop_ids, speak=engine.mesh.is_main)
 

@@ -33,7 +33,7 @@ class Digest(StrEnum):
 
 
 @dataclass(frozen=True)
-class Identity:
+class RunFingerprint:
     """Contents count, and paths do not: a run may move, with its model and data, to another machine.
 
     In `Facts`, a name with a space stands for a digest, and any other is a key of the config.
@@ -54,7 +54,7 @@ class Identity:
     @classmethod
     def of(
         cls, config: Config, tokenizer: PreTrainedTokenizerBase, data: Data, weights: list[Path], rows: tuple[int, ...]
-    ) -> "Identity":
+    ) -> "RunFingerprint":
         """`rows` are the tokens whose embeddings train beside an adapter."""
         lora, architecture = config.lora, saved_config(config.model) | config.model.config
         model = {
@@ -95,7 +95,7 @@ class Identity:
             shards=shards,
         )
 
-    def model_changes(self, old: "Identity") -> list[str]:
+    def model_changes(self, old: "RunFingerprint") -> list[str]:
         before = dict.fromkeys(self.architecture) | old.architecture
         return changes(old.model, self.model) + [f"model.config.{c}" for c in changes(before, self.architecture)]
 

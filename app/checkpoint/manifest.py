@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from app.batching.sampler import BatchSettings, Position
-from app.checkpoint.fingerprint import Identity
+from app.checkpoint.fingerprint import RunFingerprint
 from app.messages import UserError, first_line, warn
 
 CHECKPOINT_VERSION = 1
@@ -45,7 +45,7 @@ class Run:
     """Also its id in W&B."""
     steps: int
     batches: BatchSettings
-    identity: Identity
+    fingerprint: RunFingerprint
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def _read_progress(saved: dict[str, Any]) -> Progress:
 
 
 def _read_run(saved: dict[str, Any]) -> Run:
-    batches, identity = saved["batches"], saved["identity"]
+    batches, fingerprint = saved["batches"], saved["identity"]
     return Run(
         id=saved["id"],
         steps=saved["steps"],
@@ -108,22 +108,22 @@ def _read_run(saved: dict[str, Any]) -> Run:
             bucket_records=batches["bucket_records"],
             multiple=batches["multiple"],
         ),
-        identity=Identity(
-            model=identity["model"],
-            architecture=identity["architecture"],
-            tokens=identity["tokens"],
-            sources=identity["sources"],
-            software=identity["software"],
-            held_out=identity["held_out"],
-            tuning=identity["tuning"],
-            shards=identity["shards"],
+        fingerprint=RunFingerprint(
+            model=fingerprint["model"],
+            architecture=fingerprint["architecture"],
+            tokens=fingerprint["tokens"],
+            sources=fingerprint["sources"],
+            software=fingerprint["software"],
+            held_out=fingerprint["held_out"],
+            tuning=fingerprint["tuning"],
+            shards=fingerprint["shards"],
         ),
     )
 
 
 def _stored(checkpoint: Checkpoint) -> dict[str, Any]:
     progress, run = checkpoint.progress, checkpoint.run
-    position, batches, identity = progress.position, run.batches, run.identity
+    position, batches, fingerprint = progress.position, run.batches, run.fingerprint
     return {
         "version": CHECKPOINT_VERSION,
         "progress": {
@@ -150,14 +150,14 @@ def _stored(checkpoint: Checkpoint) -> dict[str, Any]:
                 "multiple": batches.multiple,
             },
             "identity": {
-                "model": identity.model,
-                "architecture": identity.architecture,
-                "tokens": identity.tokens,
-                "sources": identity.sources,
-                "software": identity.software,
-                "held_out": identity.held_out,
-                "tuning": identity.tuning,
-                "shards": identity.shards,
+                "model": fingerprint.model,
+                "architecture": fingerprint.architecture,
+                "tokens": fingerprint.tokens,
+                "sources": fingerprint.sources,
+                "software": fingerprint.software,
+                "held_out": fingerprint.held_out,
+                "tuning": fingerprint.tuning,
+                "shards": fingerprint.shards,
             },
         },
         "files": checkpoint.files,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from app.atomic import set_aside
 from app.batching.sampler import BatchSettings, count_steps
-from app.checkpoint.fingerprint import Digest, Identity, changes
+from app.checkpoint.fingerprint import Digest, RunFingerprint, changes
 from app.checkpoint.folder import folder_of, newest_first, verify
 from app.checkpoint.manifest import Checkpoint, Damaged, Progress, Run, read_manifest
 from app.checkpoint.outputs import Outputs
@@ -32,7 +32,7 @@ _BATCH_KEYS = {
 
 
 @dataclass(frozen=True)
-class Plan:
+class StartState:
     """What the leading process decides for all ranks."""
 
     outputs: Outputs
@@ -44,14 +44,16 @@ class Plan:
         return folder_of(self.outputs.checkpoints, step)
 
 
-def plan_run(job: Job, identity: Identity, outputs: Outputs, device: Device) -> Plan:
+def plan_run(job: Job, fingerprint: RunFingerprint, outputs: Outputs, device: Device) -> StartState:
     """A refusal leaves the folder as it is."""
-    run, progress = _starting_point(job.config, job.data.train, identity, outputs)
+    run, progress = _starting_point(job.config, job.data.train, fingerprint, outputs)
     execution = plan_execution(job.config, job.data, model_shape(job), device, run.batches, run.steps)
-    return Plan(outputs, run, progress, execution)
+    return StartState(outputs, run, progress, execution)
 
 
-def _starting_point(config: Config, corpus: Corpus, identity: Identity, outputs: Outputs) -> tuple[Run, Progress]:
+def _starting_point(
+    config: Config, corpus: Corpus, fingerprint: RunFingerprint, outputs: Outputs
+) -> tuple[Run, Progress]:
     batches = BatchSettings.of(config)
     start, damaged = _newest_whole(outputs.checkpoints)
     if start is None:
@@ -60,14 +62,14 @@ def _starting_point(config: Config, corpus: Corpus, identity: Identity, outputs:
         if damaged:
             raise UserError(f"No checkpoint is whole. To start again from step 1, delete {outputs.checkpoints}.")
         run_id = os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4)
-        return Run(run_id, count_steps(corpus, batches, config.train), batches, identity), Progress()
+        return Run(run_id, count_steps(corpus, batches, config.train), batches, fingerprint), Progress()
 
     if config.train.row_tokens is None and batches.tokens is not None and batches.bucket_records is None:
         # The collator chose the rows for which the epochs are packed. They outlast a change of collator.
         batches = replace(batches, row_tokens=start.run.batches.row_tokens)
-    _require_same_run(start, identity, batches, config.checkpoint.keep_best)
-    _require_shards(start.run.identity, identity, config.dataset.skip_missing_shards)
-    run = Run(start.run.id, count_steps(corpus, batches, config.train), batches, identity)
+    _require_same_run(start, fingerprint, batches, config.checkpoint.keep_best)
+    _require_shards(start.run.fingerprint, fingerprint, config.dataset.skip_missing_shards)
+    run = Run(start.run.id, count_steps(corpus, batches, config.train), batches, fingerprint)
     _require_steps_left(start, run.steps, outputs)
 
     for folder in damaged:
@@ -75,7 +77,7 @@ def _starting_point(config: Config, corpus: Corpus, identity: Identity, outputs:
     say(f"Resuming after step {start.progress.step}, from {start.folder}.")
     if run.steps != start.run.steps:
         warn(f"The run had {start.run.steps} steps. From here, its rate follows the schedule for {run.steps}.")
-    if changed := changes(start.run.identity.tuning, identity.tuning):
+    if changed := changes(start.run.fingerprint.tuning, fingerprint.tuning):
         warn(f"Changed since the checkpoint, and used from here on: {'; '.join(changed)}.")
     return run, _with_usable_best(start, outputs, config.checkpoint.keep_best)
 
@@ -102,8 +104,8 @@ def _whole(folder: Path) -> Checkpoint | None:
     return checkpoint
 
 
-def _require_same_run(start: Checkpoint, new: Identity, batches: BatchSettings, keep_best: bool) -> None:
-    old = start.run.identity
+def _require_same_run(start: Checkpoint, new: RunFingerprint, batches: BatchSettings, keep_best: bool) -> None:
+    old = start.run.fingerprint
     before, now = ({key: getattr(b, name) for name, key in _BATCH_KEYS.items()} for b in (start.run.batches, batches))
     different = new.model_changes(old) + changes(before, now)
     if new.tokens != old.tokens:
@@ -128,7 +130,7 @@ def _require_same_run(start: Checkpoint, new: Identity, batches: BatchSettings, 
         warn("The held-out data has changed since the checkpoint, so earlier evaluations are not comparable.")
 
 
-def _require_shards(old: Identity, new: Identity, skip: bool) -> None:
+def _require_shards(old: RunFingerprint, new: RunFingerprint, skip: bool) -> None:
     if missing := sorted({*old.shards} - {*new.shards}):
         problem = f"{len(missing)} of the checkpoint's shards are missing, such as {missing[0]}."
         if not skip:

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from app.atomic import partial_of, published, sync
 from app.checkpoint.folder import describe, prune
 from app.checkpoint.manifest import Checkpoint, Progress, write_manifest
-from app.checkpoint.resume import Plan
+from app.checkpoint.resume import StartState
 from app.config import CheckpointConfig
 from app.messages import UserError, warn
 from app.parallel.mesh import Mesh
@@ -42,7 +42,7 @@ class State:
         tensors = self.weights()
         for name, parameter in self._trained().items():
             tensors |= {f"optimizer/{name}/{k}": v for k, v in self._optimizer.state.get(parameter, {}).items()}
-        for rank, states in enumerate(self._mesh.collect(self._generators())):
+        for rank, states in enumerate(self._mesh.all_gather_object(self._generators())):
             tensors |= {f"random/{rank}/{device}": state for device, state in states.items()}
         return tensors
 
@@ -74,7 +74,7 @@ class State:
         """A finite gradient can still overflow a weight or a moment."""
         local = (t.to_local() if isinstance(t, DTensor) else t for t in tensors.values() if t.is_floating_point())
         extremes = torch.stack([bound.float() for t in local if t.numel() for bound in t.aminmax()])
-        if self._mesh.largest(not extremes.isfinite().all()):
+        if self._mesh.all_reduce_max(not extremes.isfinite().all()):
             raise UserError(
                 f"After step {step} the weights or their moments are not finite, so none is saved. Lower optimizer.lr."
             )
@@ -90,7 +90,7 @@ class State:
 class Saver:
     """Writes checkpoints, one at a time. Every rank makes the same calls."""
 
-    def __init__(self, state: State, plan: Plan, config: CheckpointConfig, mesh: Mesh, sharded: bool) -> None:
+    def __init__(self, state: State, plan: StartState, config: CheckpointConfig, mesh: Mesh, sharded: bool) -> None:
         self._state, self._plan, self._config, self._mesh = state, plan, config, mesh
         self._writes = sharded or mesh.is_main
         # A group of its own, since its collectives run beside the training's.

@@ -26,13 +26,13 @@ _WHOLE_RUN_KEYS = (
 
 
 @dataclass(frozen=True)
-class Wanted:
+class DataSource:
     name: str
     config: DatasetConfig
     weight: float | None = None
 
 
-def wanted_splits(config: DatasetConfig) -> tuple[list[Wanted], list[Wanted]]:
+def resolve_sources(config: DatasetConfig) -> tuple[list[DataSource], list[DataSource]]:
     """Those to train on, and those held out."""
     base = replace(config, blend={}, eval_sets={})
     if config.blend and (config.path is not None or config.eval_path is not None):
@@ -40,13 +40,13 @@ def wanted_splits(config: DatasetConfig) -> tuple[list[Wanted], list[Wanted]]:
             "The sources of dataset.blend have paths of their own. Add dataset.path=null dataset.eval_path=null, "
             "and name a separate evaluation source in dataset.eval_sets."
         )
-    train = [_entry(base, "blend", name, entry) for name, entry in config.blend.items()] or [Wanted("", base)]
+    train = [_entry(base, "blend", name, entry) for name, entry in config.blend.items()] or [DataSource("", base)]
     if len({wanted.weight is None for wanted in train}) > 1:
         raise UserError("Give every source of dataset.blend a weight, or none of them.")
     if config.streaming and len(train) > 1 and train[0].weight is None:
         raise UserError("The sizes of streamed sources are not known. Give each source of dataset.blend a weight.")
 
-    held_out = [Wanted(w.name, _held_out(w.config)) for w in train if w.config.eval_split or w.config.eval_path]
+    held_out = [DataSource(w.name, _held_out(w.config)) for w in train if w.config.eval_split or w.config.eval_path]
     for name, entry in config.eval_sets.items():
         if any(wanted.name == name for wanted in held_out):
             raise UserError(f"dataset.eval_sets.{name} has the name of a source in dataset.blend. Rename it.")
@@ -64,7 +64,7 @@ def _held_out(config: DatasetConfig) -> DatasetConfig:
     return replace(config, split=config.eval_split or "train", max_records=None)
 
 
-def _entry(base: DatasetConfig, group: str, name: str, entry: Any) -> Wanted:
+def _entry(base: DatasetConfig, group: str, name: str, entry: Any) -> DataSource:
     """A named source: the dataset's settings, with the entry's own in their place."""
     key = f"dataset.{group}.{name}"
     if not isinstance(entry, dict):
@@ -99,4 +99,4 @@ def _entry(base: DatasetConfig, group: str, name: str, entry: Any) -> Wanted:
         validate_dataset(config)
     except UserError as error:
         raise UserError(f"In {key}: {error}") from None
-    return Wanted(str(name), config, weight)
+    return DataSource(str(name), config, weight)

@@ -62,7 +62,7 @@ def check_template(path: Path, facts: dict[str, Any]) -> Verdict:
             else:
                 verdict.beyond_template.append(name)
             continue
-        said = {note.name: note.value for note in +result.notes}
+        said = {issue.name: issue.value for issue in +result.issues}
         verdict.reported |= set(said)
         if "UNRECONCILED" in said:
             verdict.refused[name] = said["UNRECONCILED"]

@@ -6,7 +6,7 @@ from enum import Enum
 _EXAMPLES = 3
 
 
-class Note(Enum):
+class DataIssue(Enum):
     """A value completes "N x ..."."""
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and notes are counted for every record
@@ -52,7 +52,7 @@ class Note(Enum):
 
 
 @dataclass
-class Tally:
+class IssueCounts:
     """Counts by the note's name, with the first few places."""
 
     counts: dict[str, int] = field(default_factory=dict)
@@ -63,13 +63,13 @@ class Tally:
             self.counts[name] = self.counts.get(name, 0) + count
             self.examples[name] = [*self.examples.get(name, ()), *examples][:_EXAMPLES]
 
-    def merge(self, other: "Tally") -> None:
+    def merge(self, other: "IssueCounts") -> None:
         for name, count in other.counts.items():
             self.add(name, count, *other.examples[name])
 
     def lines(self) -> list[str]:
         lines = []
-        for note in Note:
+        for note in DataIssue:
             if count := self.counts.get(note.name):
                 places = "; ".join(self.examples[note.name])
                 lines.append(f"{count:,} x {note.value}" + (f" (at {places})" if places else ""))

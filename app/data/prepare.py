@@ -12,20 +12,20 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from app.config import DatasetConfig, DatasetKind
-from app.config.sources import Wanted, wanted_splits
+from app.config.sources import DataSource, resolve_sources
 from app.config.splits import Split
 from app.data.chat.template import load_template
 from app.data.corpus import Corpus, Part
 from app.data.dataset import Data
-from app.data.issues import Note
+from app.data.issues import DataIssue
 from app.data.row_tokenizer import RowTokenizer
 from app.data.sources.locate import Source, open_source
-from app.data.sources.shards import Head, list_shards
+from app.data.sources.shards import FirstRows, list_shards
 from app.data.sources.token_files import TokenFiles
 from app.data.store.build import build_chunks
 from app.data.store.mapped import map_chunks
 from app.data.store.token_store import Chunk, default_cache, open_store
-from app.data.stream import Lane, Stream
+from app.data.stream import Stream, StreamSource
 from app.messages import UserError, say, warn
 from app.objectives.bidirectional import SpanRule
 
@@ -46,17 +46,17 @@ def prepare_data(
 
     `stop_ids` are the tokens, besides EOS, that the model's generation config stops on.
     """
-    train, held_out = wanted_splits(config)
+    train, held_out = resolve_sources(config)
     if config.chat_template is not None:
         tokenizer.chat_template = load_template(config.chat_template)
     stops = sorted({*stop_ids, tokenizer.eos_token_id} - {None})
     recipe, paired = _recipe(tokenizer, stops), train[0].config.kind is DatasetKind.preference
 
-    def part(wanted: Wanted, purpose: str) -> Part:
+    def part(wanted: DataSource, purpose: str) -> Part:
         settings, split = wanted.config, Split.parse(wanted.config.split)
         source: Source
         if settings.streaming:
-            source = Head(list_shards(settings, split.name), settings, split.first_rows())
+            source = FirstRows(list_shards(settings, split.name), settings, split.first_rows())
             settings = replace(settings, split=split.name)
         else:
             source = open_source(settings, split.name)
@@ -91,10 +91,10 @@ def prepare_data(
     return Data(corpus, held, next((token for token in known if token is not None and token <= largest), 0), stream)
 
 
-def _lane(wanted: Wanted, held_out: Sequence[Wanted]) -> Lane:
+def _lane(wanted: DataSource, held_out: Sequence[DataSource]) -> StreamSource:
     config, split = wanted.config, Split.parse(wanted.config.split)
     shards, skipped = list_shards(config, split.name), split.skipped_rows()
-    if Head(shards[:1], config, skipped).count() < skipped:
+    if FirstRows(shards[:1], config, skipped).count() < skipped:
         raise UserError(
             f"A stream can skip rows only in its first file, and {shards[0].location} has fewer than {skipped:,}."
         )
@@ -103,7 +103,7 @@ def _lane(wanted: Wanted, held_out: Sequence[Wanted]) -> Lane:
         if (held.config.path, other.name) == (config.path, split.name) and (other.first_rows() or math.inf) > skipped:
             warn("Training and evaluation overlap. Use slices such as train[128:] and train[:128].")
     say(f"{f'Training {wanted.name}'.strip()}: {config.split} of {config.path}, streamed from {len(shards):,} file(s).")
-    return Lane(wanted.name, config, shards, skipped, wanted.weight)
+    return StreamSource(wanted.name, config, shards, skipped, wanted.weight)
 
 
 def _digest(text: str) -> str:
@@ -123,18 +123,20 @@ def _recipe(tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]) -> str:
 
 
 def _report(part: Part, title: str, config: DatasetConfig) -> None:
-    arrays, tally = part.store.arrays, part.store.tally
+    arrays, issue_counts = part.store.arrays, part.store.issue_counts
     if not len(arrays["lengths"]):
-        fix = "\nRaise dataset.max_length, or add dataset.overlong=truncate." * (Note.TOO_LONG.name in tally.counts)
-        fix += "\nRaise dataset.max_length." * (Note.PAIR_TOO_LONG.name in tally.counts)
-        causes = "".join(f"\n  {line}" for line in tally.lines())
+        fix = "\nRaise dataset.max_length, or add dataset.overlong=truncate." * (
+            DataIssue.TOO_LONG.name in issue_counts.counts
+        )
+        fix += "\nRaise dataset.max_length." * (DataIssue.PAIR_TOO_LONG.name in issue_counts.counts)
+        causes = "".join(f"\n  {line}" for line in issue_counts.lines())
         raise UserError(f"Nothing is left of the split {config.split} of {config.path}:{causes}{fix}")
     tokens, supervised = (int(arrays["lengths"].sum(dtype=np.int64)), int(arrays["supervised"].sum(dtype=np.int64)))
     say(
         f"{title}: {config.split} of {config.path}, {len(arrays['places']):,} records, "
         f"{len(arrays['lengths']):,} samples, {tokens:,} tokens, {supervised:,} supervised."
     )
-    for line in tally.lines():
+    for line in issue_counts.lines():
         warn(line)
 
 

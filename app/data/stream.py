@@ -11,9 +11,9 @@ from transformers import PreTrainedTokenizerBase
 
 from app.config import DatasetConfig
 from app.data.corpus import Corpus, Part
-from app.data.issues import Note
+from app.data.issues import DataIssue
 from app.data.row_tokenizer import RowTokenizer
-from app.data.sources.files import Mark, Unreadable
+from app.data.sources.files import FilePosition, Unreadable
 from app.data.sources.filters import RowFilter
 from app.data.sources.rows import Row
 from app.data.sources.shards import SKIP_FIX, Shard
@@ -39,7 +39,7 @@ class Cursor(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Lane:
+class StreamSource:
     """One source of a stream."""
 
     name: str
@@ -61,7 +61,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Stream:
-    lanes: Sequence[Lane]
+    lanes: Sequence[StreamSource]
     tokenizer: PreTrainedTokenizerBase
     stop_ids: Collection[int]
     span_rule: SpanRule | None = None
@@ -91,13 +91,13 @@ class Stream:
 
 
 class _Reader:
-    def __init__(self, lane: Lane, tokenize: RowTokenizer, seed: int | None, start: Cursor) -> None:
+    def __init__(self, lane: StreamSource, tokenize: RowTokenizer, seed: int | None, start: Cursor) -> None:
         self.lane, self.cursor, self._seed = lane, start, seed
         self.entries: list[Entry] = []
         self._names = [shard.location for shard in lane.shards]
         self._work = RowWorker(tokenize, self._names, lane.config.skip_bad_records)
         self._filter = RowFilter(lane.config.filter) if lane.config.filter else None
-        self._notes = Chunk()
+        self._issues = Chunk()
         self._epoch = self._records(start)
 
     def take(self) -> bool:
@@ -105,7 +105,7 @@ class _Reader:
         entry, after = next(self._epoch, (None, None))
         if entry is None or after is None:
             if not self.cursor.shard:
-                causes = "".join(f"\n  {line}" for line in self._notes.tally.lines())
+                causes = "".join(f"\n  {line}" for line in self._issues.issue_counts.lines())
                 raise UserError(f"A whole pass over {self.lane.config.path} gave no record.{causes}")
             self.cursor = Cursor(self.cursor.epoch + 1, drawn=self.cursor.drawn)
             self._epoch = self._records(self.cursor)
@@ -115,8 +115,8 @@ class _Reader:
         return True
 
     def hand_over(self) -> Part:
-        chunk = replace(self._notes, arrays=chunk_of(self.entries).arrays)
-        self.entries, self._notes = [], Chunk()
+        chunk = replace(self._issues, arrays=chunk_of(self.entries).arrays)
+        self.entries, self._issues = [], Chunk()
         return Part(self.lane.name, Store.held(chunk), self._names, "")
 
     def _records(self, start: Cursor) -> Iterator[tuple[Entry, Cursor]]:
@@ -131,7 +131,7 @@ class _Reader:
             (entry.samples[0].input_ids[at.used :], (entry, at)) for entries, at in documents for entry in entries
         )
         for row in cut_rows(tokens, config.max_length):
-            if entry := joined_entry(row.ids, row.first[0], self._names, self._notes.tally):
+            if entry := joined_entry(row.ids, row.first[0], self._names, self._issues.issue_counts):
                 yield entry, row.last[1]._replace(used=row.last[1].used + row.used)
 
     def _tokenized(self, start: Cursor) -> Iterator[tuple[list[Entry], Cursor]]:
@@ -140,23 +140,23 @@ class _Reader:
             if key < start.shard:
                 continue
             at = start if key == start.shard else Cursor(start.epoch, key)
-            for row, after in self._rows(index, Mark(at.rows, at.line, at.offset)):
+            for row, after in self._rows(index, FilePosition(at.rows, at.line, at.offset)):
                 if not (index == 0 and after.rows <= self.lane.skipped) and self._passes(index, row):
-                    yield self._work.entries((after.rows - 1, 0, (index, row)), self._notes), at
+                    yield self._work.entries((after.rows - 1, 0, (index, row)), self._issues), at
                 at = Cursor(start.epoch, key, *after)
 
     def _passes(self, index: int, row: Row) -> bool:
         skip = self.lane.config.skip_bad_records
-        return self._filter is None or keeps(self._filter, row, self._names[index], skip, self._notes.tally)
+        return self._filter is None or keeps(self._filter, row, self._names[index], skip, self._issues.issue_counts)
 
-    def _rows(self, index: int, start: Mark) -> Iterator[tuple[Row, Mark]]:
+    def _rows(self, index: int, start: FilePosition) -> Iterator[tuple[Row, FilePosition]]:
         shard = self.lane.shards[index]
         try:
             yield from shard.rows(self.lane.config, start)
         except Unreadable as error:
             if not self.lane.config.skip_missing_shards:
                 raise UserError(f"{str(error).rstrip('.')}. {SKIP_FIX}") from None
-            self._notes.tally.add(Note.MISSING_SHARD.name, 1, shard.location)
+            self._issues.issue_counts.add(DataIssue.MISSING_SHARD.name, 1, shard.location)
 
     def _key(self, shard: Shard, epoch: int) -> str:
         """Each shard has its own, so the others keep their order if one is lost."""

@@ -11,7 +11,7 @@ DEFAULT_PORT = 29500
 
 
 @dataclass(frozen=True)
-class Place:
+class ClusterEnv:
     machines: int = 1
     machine: int = 0
     host: str = "127.0.0.1"
@@ -50,7 +50,7 @@ def use_expandable_segments(environment: MutableMapping[str, str]) -> None:
         environment["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
 
 
-def locate(parallel: ParallelConfig, environment: Mapping[str, str]) -> Place:
+def locate(parallel: ParallelConfig, environment: Mapping[str, str]) -> ClusterEnv:
     """A launcher's variables come first, then `parallel.machines`, and then Slurm's."""
     if {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= set(environment):
         return _under_torchrun(parallel, environment)
@@ -59,38 +59,38 @@ def locate(parallel: ParallelConfig, environment: Mapping[str, str]) -> Place:
     if parallel.machines is None and tasks > 1:
         return _under_slurm(parallel, environment, tasks)
     if (parallel.machines or 1) == 1:
-        return Place(1, 0, *_address(parallel.address)) if parallel.address else Place()
+        return ClusterEnv(1, 0, *_address(parallel.address)) if parallel.address else ClusterEnv()
     machine = environment.get("SLURM_NODEID") if parallel.machine_rank is None else parallel.machine_rank
     if machine is None:
         raise UserError("Each machine needs its number. Add parallel.machine_rank=0 on the first, 1 on the next.")
-    return Place(parallel.machines or 1, int(machine), *_rendezvous(parallel, environment, None))
+    return ClusterEnv(parallel.machines or 1, int(machine), *_rendezvous(parallel, environment, None))
 
 
-def _under_torchrun(parallel: ParallelConfig, environment: Mapping[str, str]) -> Place:
+def _under_torchrun(parallel: ParallelConfig, environment: Mapping[str, str]) -> ClusterEnv:
     rank, ranks, local_rank = (int(environment[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
     local_ranks = int(environment.get("LOCAL_WORLD_SIZE", ranks))
     if ranks % local_ranks or rank % local_ranks != local_rank:
         raise UserError("Every machine must run the same number of ranks. Change the launcher's settings.")
     address = (environment["MASTER_ADDR"], int(environment["MASTER_PORT"]))
-    place = Place(ranks // local_ranks, rank // local_ranks, *address, local_rank, local_ranks)
-    if parallel.machines not in (None, place.machines) or parallel.machine_rank not in (None, place.machine):
+    cluster = ClusterEnv(ranks // local_ranks, rank // local_ranks, *address, local_rank, local_ranks)
+    if parallel.machines not in (None, cluster.machines) or parallel.machine_rank not in (None, cluster.machine):
         raise UserError(
-            f"The launcher made this machine number {place.machine} of {place.machines}. "
+            f"The launcher made this machine number {cluster.machine} of {cluster.machines}. "
             "Add parallel.machines=null parallel.machine_rank=null."
         )
     if parallel.address is not None and _address(parallel.address) != address:
         raise UserError("The launcher has already chosen where the ranks meet. Add parallel.address=null.")
-    return place
+    return cluster
 
 
-def _under_slurm(parallel: ParallelConfig, environment: Mapping[str, str], tasks: int) -> Place:
+def _under_slurm(parallel: ParallelConfig, environment: Mapping[str, str], tasks: int) -> ClusterEnv:
     machines, machine, local_rank = (int(environment[f"SLURM_{n}"]) for n in ("STEP_NUM_NODES", "NODEID", "LOCALID"))
     if tasks % machines or local_rank >= tasks // machines:
         raise UserError("Every machine must run the same number of tasks. Give srun --ntasks-per-node.")
     address = _rendezvous(parallel, environment, "127.0.0.1" if machines == 1 else None)
     if tasks == machines:
-        return Place(machines, machine, *address)  # each task starts its machine's ranks
-    return Place(machines, machine, *address, local_rank, tasks // machines)
+        return ClusterEnv(machines, machine, *address)  # each task starts its machine's ranks
+    return ClusterEnv(machines, machine, *address, local_rank, tasks // machines)
 
 
 def _rendezvous(parallel: ParallelConfig, environment: Mapping[str, str], otherwise: str | None) -> tuple[str, int]:

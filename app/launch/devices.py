@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from app.config import Config, Precision
-from app.launch.cluster import Place
+from app.launch.cluster import ClusterEnv
 from app.messages import UserError, warn
 
 # What a dry run plans for on a machine that has no GPU: an 80 GB card.
@@ -51,13 +51,13 @@ def count_gpus() -> tuple[int, bool]:
     return gpus, gpus > 0 and torch.cuda.get_device_capability(0) >= (8, 0)
 
 
-def fit_to_devices(config: Config, gpus: int, bf16: bool, place: Place | None = None) -> Config:
+def fit_to_devices(config: Config, gpus: int, bf16: bool, cluster: ClusterEnv | None = None) -> Config:
     """Settle `parallel.dp` and `train.precision=auto`. `gpus` are this machine's, and `bf16` is theirs."""
-    place, parallel = place or Place(), config.parallel
-    cp, machines = parallel.cp, place.machines
+    cluster, parallel = cluster or ClusterEnv(), config.parallel
+    cp, machines = parallel.cp, cluster.machines
     dp = parallel.dp or max(gpus // cp, 1) * machines
-    if place.local_rank is not None:
-        dp = _launchers_dp(config, place)
+    if cluster.local_rank is not None:
+        dp = _launchers_dp(config, cluster)
     if dp % machines:
         raise UserError(
             f"parallel.dp={dp} does not divide among {machines} machines, and a CP group stays inside one. "
@@ -66,10 +66,10 @@ def fit_to_devices(config: Config, gpus: int, bf16: bool, place: Place | None = 
     local = dp * cp // machines
     if 0 < gpus < local and not config.train.dry_run:
         fix = f"parallel.dp={gpus // cp * machines}" if cp <= gpus else f"parallel.cp={gpus} parallel.dp={machines}"
-        fix = f"Add {fix}" if place.local_rank is None else "Start fewer ranks, and let each see all of the GPUs"
+        fix = f"Add {fix}" if cluster.local_rank is None else "Start fewer ranks, and let each see all of the GPUs"
         where = " on each machine" * (machines > 1)
         raise UserError(f"parallel.dp={dp} parallel.cp={cp} needs {local} GPUs{where}; there are {gpus}. {fix}.")
-    if local < gpus and parallel.dp is None and place.local_rank is None:
+    if local < gpus and parallel.dp is None and cluster.local_rank is None:
         warn(f"parallel.cp={cp} leaves {gpus - local} of the {gpus} GPUs idle.")
     if parallel.shard and (local if parallel.shard_within_machine else dp * cp) == 1:
         warn("parallel.shard has no effect on one rank.")
@@ -81,12 +81,12 @@ def fit_to_devices(config: Config, gpus: int, bf16: bool, place: Place | None = 
     return replace(config, parallel=replace(parallel, dp=dp), train=replace(config.train, precision=precision))
 
 
-def _launchers_dp(config: Config, place: Place) -> int:
-    cp, ranks = config.parallel.cp, place.machines * place.local_ranks
-    if place.local_ranks % cp:
+def _launchers_dp(config: Config, cluster: ClusterEnv) -> int:
+    cp, ranks = config.parallel.cp, cluster.machines * cluster.local_ranks
+    if cluster.local_ranks % cp:
         raise UserError(
-            f"A CP group stays inside a machine, and parallel.cp={cp} does not divide the {place.local_ranks} "
-            f"ranks that the launcher started on each. Add parallel.cp={place.local_ranks}, or start others."
+            f"A CP group stays inside a machine, and parallel.cp={cp} does not divide the {cluster.local_ranks} "
+            f"ranks that the launcher started on each. Add parallel.cp={cluster.local_ranks}, or start others."
         )
     if config.parallel.dp not in (None, ranks // cp):
         raise UserError(f"The launcher started {ranks} ranks. Add parallel.dp={ranks // cp}.")

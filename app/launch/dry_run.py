@@ -5,7 +5,7 @@ import itertools
 from app.batching.batcher import Batcher
 from app.batching.sampler import BatchSettings, Step, all_steps, count_steps
 from app.launch.devices import find_device
-from app.launch.footprint import Footprint, Load
+from app.launch.footprint import Footprint, RankLoad
 from app.launch.job import Job, model_shape
 from app.launch.planner import plan_execution
 from app.messages import say
@@ -43,7 +43,7 @@ def dry_run(job: Job, machines: int) -> None:
         assignment = batcher.assign(step)
         groups = ([*batcher.batches(step, assignment, rank)] for rank in range(dp))
         loads[key] = [
-            Load.of([[batcher.shard(batch, rank) for batch in batches] for batches in passes])
+            RankLoad.of([[batcher.shard(batch, rank) for batch in batches] for batches in passes])
             for passes in groups
             for rank in {0, cp - 1}
         ]

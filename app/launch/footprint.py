@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 
 from app.batching.microbatch import MicroBatch
 from app.config import Config, Head, Precision
-from app.model.costs import Widths
+from app.model.costs import ModelSizes
 from app.model.head import chunk_logits
 from app.model.layers import decoder_layers
 from app.parallel.parallelize import count_shards
@@ -17,7 +17,7 @@ _RUNTIME = {"cpu": 0.5 * 2**30, "cuda": 2 * 2**30}
 
 
 @dataclass(frozen=True)
-class Load:
+class RankLoad:
     """One rank's part of one step."""
 
     micro_batches: int
@@ -30,7 +30,7 @@ class Load:
     """Tokens whose keys and values it sends, in all of its micro-batches."""
 
     @classmethod
-    def of(cls, passes: Sequence[Sequence[MicroBatch]]) -> "Load":
+    def of(cls, passes: Sequence[Sequence[MicroBatch]]) -> "RankLoad":
         plans = [batch.plan for batches in passes for batch in batches]
         return cls(
             micro_batches=len(plans),
@@ -45,7 +45,7 @@ class Footprint:
     """In bytes. The model may be on the meta device. The config's degrees and precision must be settled."""
 
     def __init__(self, model: PreTrainedModel, config: Config, machines: int, device: str) -> None:
-        self._config, self._device, self._widths = config, device, Widths.of(model.config)
+        self._config, self._device, self._widths = config, device, ModelSizes.of(model.config)
         self._ranks = (config.parallel.dp or 1) * config.parallel.cp
         self.shards = count_shards(config.parallel, self._ranks, machines)
         self.trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
@@ -58,7 +58,7 @@ class Footprint:
         )
         self._bytes = 2 if config.train.precision is Precision.bf16 else 4
 
-    def memory(self, load: Load, recompute: bool) -> dict[str, float]:
+    def memory(self, load: RankLoad, recompute: bool) -> dict[str, float]:
         """At the peak, by use."""
         gradients = 4 * self.trained / self.shards
         frozen = self._bytes * (self.total - self.trained) / self.shards
@@ -78,7 +78,7 @@ class Footprint:
     def checkpoint(self) -> float:
         return 12 * self.trained
 
-    def traffic(self, load: Load) -> dict[str, float]:
+    def traffic(self, load: RankLoad) -> dict[str, float]:
         """What the rank sends in a step, and so also receives, with ring collectives."""
         copies, others = self._ranks // self.shards, 1 - 1 / self.shards
         gathered = self._bytes * (2 * self.total - self._root)  # for each pass; the root's stay between the two
@@ -91,7 +91,7 @@ class Footprint:
             "keys and values": exchanged,
         }
 
-    def activations(self, load: Load, recompute: bool) -> float:
+    def activations(self, load: RankLoad, recompute: bool) -> float:
         """What autograd keeps of a pre-norm layer with a gated MLP."""
         widths, size = self._widths, self._bytes
         norm = 4 + (size if self._config.lora.rank is None else 0)
@@ -106,7 +106,7 @@ class Footprint:
         # The backward pass of one layer has its own results, and the gathered keys with their gradients.
         return load.tokens * (kept + layer / 2) + load.keys * widths.keys * (4 * size + 8)
 
-    def _head(self, load: Load) -> float:
+    def _head(self, load: RankLoad) -> float:
         widths = self._widths
         matrix = widths.vocabulary * widths.hidden * self._trains_head
         if self._config.model.head is Head.stock:

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from app.batching.prefix_tree import shared_lengths
 from app.batching.sampler import BatchSettings
-from app.checkpoint.fingerprint import Identity
+from app.checkpoint.fingerprint import RunFingerprint
 from app.config import Config, Layout
 from app.data.dataset import Data
 from app.messages import UserError, say, warn
@@ -50,14 +50,14 @@ def model_shape(job: Job) -> PreTrainedModel:
     return model
 
 
-def identify(job: Job) -> Identity:
+def identify(job: Job) -> RunFingerprint:
     """Fetches the weights, so that the ranks find them at hand."""
     config = job.config
     files = weight_files(config.model)
     sharded = config.parallel.shard and (config.parallel.dp or 1) * config.parallel.cp > 1
     if sharded and (reason := why_whole(config.model, load_config(config.model), files)):
         warn(f"Each rank first builds the whole model in host memory, because {reason}.")
-    return Identity.of(config, job.tokenizer, job.data, files, trained_tokens(config, job.tokens))
+    return RunFingerprint.of(config, job.tokenizer, job.data, files, trained_tokens(config, job.tokens))
 
 
 def _check_pairs(config: Config, data: Data) -> None:
@@ -84,7 +84,7 @@ def _check_adapter(job: Job) -> None:
         warn("The model's experts are fused tensors, not linear layers, so they get no adapter and stay frozen.")
     if rows := trained_tokens(config, tokens):
         say(f"It also trains the embeddings of {' '.join(tokenizer.convert_ids_to_tokens(list(rows)))}")
-    elif tokens.unlearnt:
+    elif tokens.untrained:
         warn("The template's tokens are new to the model. With lora.train_tokens=false, it may never learn to stop.")
 
 

@@ -22,7 +22,7 @@ from torch.distributed import DistError
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from app.config import ParallelConfig
-from app.launch.cluster import Place
+from app.launch.cluster import ClusterEnv
 from app.messages import Stopped, UserError, first_line, say
 
 # Files in the folder through which the launcher and its ranks talk.
@@ -38,11 +38,11 @@ def launch(
     job: Any,
     ranks: int,
     module: str = "app.training.rank",
-    place: Place | None = None,
+    cluster: ClusterEnv | None = None,
     parallel: ParallelConfig | None = None,
 ) -> int:
     """Run `python -m module` for this machine's share of the ranks. Returns the signal that stopped them, or 0."""
-    place, parallel = place or Place(), parallel or ParallelConfig()
+    cluster, parallel = cluster or ClusterEnv(), parallel or ParallelConfig()
     with tempfile.TemporaryDirectory(prefix="spanloom-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         (folder / JOB_FILE).write_bytes(pickle.dumps(job))
@@ -52,10 +52,10 @@ def launch(
             "compute_environment": "LOCAL_MACHINE",
             "distributed_type": "MULTI_GPU" if ranks > 1 else "NO",
             "num_processes": ranks,
-            "num_machines": place.machines,
-            "machine_rank": place.machine,
-            "main_process_ip": place.host,
-            "main_process_port": place.port,
+            "num_machines": cluster.machines,
+            "machine_rank": cluster.machine,
+            "main_process_ip": cluster.host,
+            "main_process_port": cluster.port,
             "rdzv_backend": "static",
             "same_network": True,
             "mixed_precision": "no",
@@ -64,10 +64,11 @@ def launch(
         options = ["--config_file", str(folder / "accelerate.json"), "--rdzv_conf", f"timeout={parallel.timeout}"]
         # The agent would report every rank that it stops.
         logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-        if place.machines > 1:
-            say(f"Machine {place.machine} of {place.machines} waits for the others at {place.host}:{place.port}.")
+        if cluster.machines > 1:
+            address = f"{cluster.host}:{cluster.port}"
+            say(f"Machine {cluster.machine} of {cluster.machines} waits for the others at {address}.")
         try:
-            with patch_environment(**_environment(ranks, place, parallel.shard)), _asking_to_stop(folder / STOP_FILE):
+            with patch_environment(**_environment(ranks, cluster, parallel.shard)), _asking_to_stop(folder / STOP_FILE):
                 _run_apart([*options, "--module", module, name, str(os.getpid())])
         except ChildFailedError as error:
             raise _failure(folder, [failure.exitcode for failure in error.failures.values()]) from None
@@ -75,7 +76,7 @@ def launch(
             raise _failure(folder, [error.returncode]) from None
         except (DistError, ConnectionError) as error:
             raise UserError(
-                f"The machines did not meet at {place.host}:{place.port}: {first_line(error)}\nCheck that each one "
+                f"The machines did not meet at {cluster.host}:{cluster.port}: {first_line(error)}\nCheck that each one "
                 "started, that parallel.address names a free port of the first, and parallel.timeout."
             ) from None
         return int((folder / STOP_FILE).read_bytes()) if (folder / STOP_FILE).exists() else 0
@@ -90,16 +91,16 @@ def post(path: Path, text: str) -> None:
         own.unlink()
 
 
-def network_defaults(place: Place) -> dict[str, str]:
+def network_defaults(cluster: ClusterEnv) -> dict[str, str]:
     """Ranks that meet on the loopback interface also talk over it."""
-    local = place.host == "localhost" or place.host.startswith("127.")
+    local = cluster.host == "localhost" or cluster.host.startswith("127.")
     return {"GLOO_SOCKET_IFNAME": "lo"} if local and sys.platform == "linux" else {}
 
 
-def _environment(ranks: int, place: Place, sharded: bool) -> dict[str, str]:
+def _environment(ranks: int, cluster: ClusterEnv, sharded: bool) -> dict[str, str]:
     """Defaults; what the user has set wins."""
     cores = torch.get_num_threads()
-    defaults = {"OMP_NUM_THREADS": str(max(cores * place.machines // ranks, 1))} | network_defaults(place)
+    defaults = {"OMP_NUM_THREADS": str(max(cores * cluster.machines // ranks, 1))} | network_defaults(cluster)
     if not torch.cuda.is_available():
         defaults |= _LEAN_ALLOCATOR if sharded else CPU_ALLOCATOR
     # The ranks import the same `app` as this process, wherever they start.

@@ -17,9 +17,9 @@ from app.config import Config, Layout
 from app.config.execution import Execution, MemorySettings
 from app.data.dataset import Data
 from app.launch.devices import Device
-from app.launch.footprint import Footprint, Load
+from app.launch.footprint import Footprint, RankLoad
 from app.messages import say, warn
-from app.model.costs import Widths, estimate_costs
+from app.model.costs import ModelSizes, estimate_costs
 from app.model.layers import can_recompute
 from app.model.support import largest_budget
 
@@ -106,7 +106,7 @@ class _Planner:
 
     def repays_compiling(self, option: MemorySettings) -> bool:
         """On a CPU the gain is within the noise."""
-        widths = Widths.of(self._model.config)
+        widths = ModelSizes.of(self._model.config)
         step_tokens = self._survey.use(option.max_tokens).tokens / len(self._survey.steps)
         rank_tokens = self._steps * step_tokens / (self._dp * self._cp)
         saved = _COMPILE_SAVES_SECONDS * widths.layers * (widths.hidden + widths.queries + widths.keys + widths.inner)
@@ -146,11 +146,11 @@ class _Planner:
         collator = "collator=thd " if self._config.collator.layout is Layout.packed else ""
         return text + f"To avoid that, add {collator}collator.max_tokens={better}, or null to let Spanloom choose."
 
-    def _load(self, option: MemorySettings) -> Load:
+    def _load(self, option: MemorySettings) -> RankLoad:
         """The fullest micro-batch that the run could meet, with every token supervised."""
         whole = max(option.max_tokens, self._survey.longest)
         tokens = -(-whole // self._cp)
-        return Load(micro_batches=2, tokens=tokens, targets=tokens, keys=max(gather_limit(tokens), whole), sent=0)
+        return RankLoad(micro_batches=2, tokens=tokens, targets=tokens, keys=max(gather_limit(tokens), whole), sent=0)
 
     def _time(self, option: MemorySettings) -> float:
         """In tokens' worth, on one rank."""

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
-from app.checkpoint.resume import Plan
+from app.checkpoint.resume import StartState
 from app.config import Config, Logger
 from app.messages import UserError, first_line
 from app.report.metrics import read_metrics
@@ -19,7 +19,7 @@ _POLL_SECONDS = 1.0
 
 
 @contextmanager
-def tracked(config: Config, plan: Plan, sweep: str | None) -> Iterator[None]:
+def tracked(config: Config, plan: StartState, sweep: str | None) -> Iterator[None]:
     if config.logger.name is not Logger.wandb:
         yield
         return
@@ -47,7 +47,7 @@ def tracked(config: Config, plan: Plan, sweep: str | None) -> Iterator[None]:
         run.finish(exit_code=exit_code)
 
 
-def _start(config: Config, plan: Plan, sweep: str | None) -> Any:
+def _start(config: Config, plan: StartState, sweep: str | None) -> Any:
     import wandb  # slow, and absent on some machines that never ask for it
 
     logger = config.logger

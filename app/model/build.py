@@ -50,7 +50,7 @@ def adapt(model: PreTrainedModel, config: Config, tokens: NewTokens) -> None:
 
 def trained_tokens(config: Config, tokens: NewTokens) -> tuple[int, ...]:
     """Those whose embeddings train beside an adapter. Frozen, a base model's would never let it learn to stop."""
-    wanted = tokens.unlearnt if config.lora.train_tokens is None else config.lora.train_tokens
+    wanted = tokens.untrained if config.lora.train_tokens is None else config.lora.train_tokens
     return tokens.template if config.lora.rank and wanted else ()
 
 

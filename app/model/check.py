@@ -12,7 +12,7 @@ from app.batching.prefix_tree import MIN_SHARE
 from app.config import Side
 from app.data.sample import Sample
 from app.messages import UserError, first_line
-from app.model.forward import Scorer
+from app.model.forward import ModelWithLoss
 from app.model.mixers.attention.function import PlanDropped
 from app.model.support import OWN_ATTENTION, configured_window
 
@@ -31,7 +31,7 @@ def probe_documents(samples: Sequence[Sample]) -> list[Sample]:
 
 
 def check_at_start(
-    scorer: Scorer,
+    loss_model: ModelWithLoss,
     batcher: Batcher,
     documents: Sequence[Sample],
     cp_rank: int,
@@ -42,19 +42,19 @@ def check_at_start(
 
     Every rank calls this, with the scorer in evaluation mode.
     """
-    device = scorer.model.device
+    device = loss_model.model.device
     collator = replace(batcher.collator, max_tokens=sum(map(len, documents)) + 2 * batcher.cp + 3, pad_to_length=None)
     whole = replace(batcher, collator=collator).collate(documents, folded=collator.share_prefixes)
     batch = batcher.shard(whole, cp_rank).to(device)
-    stock = [scorer.stock_losses(torch.tensor(d.input_ids.tolist(), device=device)) for d in documents]
+    stock = [loss_model.stock_losses(torch.tensor(d.input_ids.tolist(), device=device)) for d in documents]
     places = batch.position_ids.flatten()[batch.targets.positions]
     expected = torch.nn.utils.rnn.pad_sequence(stock, batch_first=True)[batch.targets.samples, places]
-    tolerance = (_TOLERANCE_BF16 if scorer.bf16 else _TOLERANCE_FP32) * max(torch.cat(stock).std().item(), 0.1)
+    tolerance = (_TOLERANCE_BF16 if loss_model.bf16 else _TOLERANCE_FP32) * max(torch.cat(stock).std().item(), 0.1)
 
     def mismatch() -> str | None:
         try:
             with torch.no_grad():
-                difference = scorer(batch, each=True).losses - expected
+                difference = loss_model(batch, each=True).losses - expected
         except PlanDropped:
             return "its layers do not pass arguments on to attention"
         except torch.OutOfMemoryError:
@@ -65,31 +65,31 @@ def check_at_start(
         gap = (squares / count).sqrt().item()
         return None if gap <= tolerance else f"its losses differ from the stock model's by {gap:.2g}"
 
-    name, route = type(scorer.model).__name__, scorer.route
+    name, options = type(loss_model.model).__name__, loss_model.options
     if not all(losses.isfinite().all() for losses in stock):
         raise UserError(f"The check at start failed: {name}'s own loss is not finite. Check its weights.")
     if problem := mismatch():
-        if route.planned_attention:
+        if options.planned_attention:
             fix = OWN_ATTENTION
         elif collator.padding_side is Side.left:
             fix = "It reads the padding before a sample: add collator.padding_side=right."
         else:
             fix = "A token's result depends on the tokens after it, so the model is not causal."
-        scorer.route = replace(route, chunked_head=False)
-        if route.chunked_head and mismatch() is None:
+        loss_model.options = replace(options, chunked_head=False)
+        if options.chunked_head and mismatch() is None:
             fix = "It changes its logits in a way of its own: add model.head=stock."
-        scorer.route = route
+        loss_model.options = options
         raise UserError(f"The check at start failed for {name} in this layout: {problem}. {fix}")
-    if route.planned_attention:
-        _check_layers(scorer, name, longest)
+    if options.planned_attention:
+        _check_layers(loss_model, name, longest)
 
 
-def _check_layers(scorer: Scorer, name: str, longest: int) -> None:
+def _check_layers(loss_model: ModelWithLoss, name: str, longest: int) -> None:
     """What short documents cannot show."""
-    if not scorer.observed.windows:
+    if not loss_model.observed.windows:
         raise UserError(f"{name} does not let its attention be replaced. {OWN_ATTENTION}")
-    window = configured_window(scorer.model.config.get_text_config())
-    if window is not None and window < longest and scorer.observed.windows == {None}:
+    window = configured_window(loss_model.model.config.get_text_config())
+    if window is not None and window < longest and loss_model.observed.windows == {None}:
         raise UserError(
             f"{name} has a sliding window of {window} tokens that it does not pass on to attention. "
             f"{OWN_ATTENTION} Or add dataset.max_length={window}."

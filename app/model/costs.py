@@ -8,7 +8,7 @@ from app.batching.costs import Costs
 
 
 @dataclass(frozen=True)
-class Widths:
+class ModelSizes:
     """What one token passes through. An error here costs time or spoils an estimate, and never accuracy."""
 
     layers: int
@@ -21,7 +21,7 @@ class Widths:
     vocabulary: int
 
     @classmethod
-    def of(cls, config: PreTrainedConfig) -> "Widths":
+    def of(cls, config: PreTrainedConfig) -> "ModelSizes":
         text = config.get_text_config()
 
         def size(name: str, otherwise: int) -> int:
@@ -38,6 +38,6 @@ class Widths:
 
 def estimate_costs(config: PreTrainedConfig) -> Costs:
     """For balancing ranks, where only the proportions matter. Assumes a gated MLP."""
-    widths = Widths.of(config)
+    widths = ModelSizes.of(config)
     layer = widths.hidden * (2 * (widths.queries + widths.keys) + 3 * widths.inner)
     return Costs(2 * widths.queries / layer, widths.hidden * widths.vocabulary / (layer * widths.layers))

@@ -17,23 +17,23 @@ from app.model.head import ChunkedHead, LogitTransform
 from app.model.layers import LayerRunner
 from app.model.mixers.attention.function import PLANNED, Observed, PlanContext
 from app.model.mixers.attention.shared_keys import AllToAll
-from app.model.moe import summed_balance
+from app.model.moe import summed_aux_loss
 from app.model.positions import safe_width
 from app.model.precision import autocast
 from app.objectives.bidirectional import has_spans
 
 
 @dataclass(frozen=True)
-class Route:
+class ForwardOptions:
     """How a micro-batch goes through the model."""
 
     planned_attention: bool
     chunked_head: bool
     left_padded: bool = False
-    balances_experts: bool = False
+    aux_loss: bool = False
 
     @classmethod
-    def of(cls, config: Config) -> "Route":
+    def of(cls, config: Config) -> "ForwardOptions":
         own_attention = (
             config.collator.layout is Layout.bshd and config.parallel.cp == 1 and not has_spans(config.objective)
         )
@@ -41,20 +41,22 @@ class Route:
         return cls(not own_attention, chunked, config.collator.padding_side is Side.left, balances)
 
 
-class Scores(NamedTuple):
+class Losses(NamedTuple):
     losses: Tensor
     """Summed over a micro-batch's targets, or one for each."""
     balance: Tensor
     """The experts' balancing loss times the number of tokens, where the route asks for it; otherwise 0."""
 
 
-class Scorer(nn.Module):
+class ModelWithLoss(nn.Module):
     """`forward` goes as far as the loss: FSDP sees no use of a weight outside of it."""
 
-    def __init__(self, model: PreTrainedModel, route: Route, bf16: bool, all_to_all: AllToAll | None = None) -> None:
+    def __init__(
+        self, model: PreTrainedModel, options: ForwardOptions, bf16: bool, all_to_all: AllToAll | None = None
+    ) -> None:
         super().__init__()
         self.model = model
-        self.route = route
+        self.options = options
         self.bf16 = bf16
         self.layers = LayerRunner(model)
         self.observed = Observed()
@@ -63,22 +65,22 @@ class Scorer(nn.Module):
         self._safe_width = safe_width(model.config.get_text_config())
         self._own_attention: str = model.config._attn_implementation
         self._takes_positions = "position_ids" in inspect.signature(model.forward).parameters
-        if route.planned_attention:
+        if options.planned_attention:
             model.set_attn_implementation(PLANNED)
 
-    def forward(self, *batches: MicroBatch, each: bool = False) -> Scores:
+    def forward(self, *batches: MicroBatch, each: bool = False) -> Losses:
         """`each` gives a loss for each target, through the batches in turn."""
         losses, balances = zip(*(self._score(batch, each) for batch in batches), strict=True)
-        return Scores(torch.cat(losses) if each else torch.stack(losses).sum(), torch.stack(balances).sum())
+        return Losses(torch.cat(losses) if each else torch.stack(losses).sum(), torch.stack(balances).sum())
 
     def _inputs(self, batch: MicroBatch) -> dict[str, Any]:
-        route = self.route
+        options = self.options
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
-        if route.balances_experts:
+        if options.aux_loss:
             inputs["output_router_logits"] = True
-        if route.planned_attention:
+        if options.planned_attention:
             inputs["spanloom"] = PlanContext(batch.plan, self._all_to_all, self.observed)
-        elif route.left_padded or batch.input_ids.shape[1] > self._safe_width:
+        elif options.left_padded or batch.input_ids.shape[1] > self._safe_width:
             # A row of nothing but padding attends to it, since a softmax over no keys is not a number.
             inputs["attention_mask"] = (~batch.padding_mask | batch.padding_mask.all(1, keepdim=True)).long()
         else:
@@ -89,11 +91,11 @@ class Scorer(nn.Module):
             inputs["position_ids"] = batch.position_ids
         return inputs
 
-    def _score(self, batch: MicroBatch, each: bool) -> Scores:
+    def _score(self, batch: MicroBatch, each: bool) -> Losses:
         inputs = self._inputs(batch)
         positions, tokens = batch.targets.positions, batch.targets.tokens
         with self._autocast():
-            if self.route.chunked_head:
+            if self.options.chunked_head:
                 outputs = self.model.base_model(**inputs)
                 hidden, head = outputs[0].flatten(0, 1).index_select(0, positions), self.model.get_output_embeddings()
                 bias = getattr(head, "original_module", head).bias  # peft wraps a head that has trained rows
@@ -103,10 +105,10 @@ class Scorer(nn.Module):
                 outputs = self.model(**inputs)
                 logits = outputs.logits.flatten(0, 1)[positions]
                 losses = F.cross_entropy(logits.float(), tokens, reduction="none" if each else "sum")
-        if not self.route.balances_experts:
-            return Scores(losses, losses.new_zeros(()))
+        if not self.options.aux_loss:
+            return Losses(losses, losses.new_zeros(()))
         chosen = self.model.config.get_text_config().num_experts_per_tok
-        return Scores(losses, summed_balance(getattr(outputs, "router_logits", None), batch.uses.flatten(), chosen))
+        return Losses(losses, summed_aux_loss(getattr(outputs, "router_logits", None), batch.uses.flatten(), chosen))
 
     @torch.no_grad()
     def stock_losses(self, input_ids: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from app.messages import UserError
 
 
-def summed_balance(router_logits: Sequence[Tensor] | None, uses: Tensor, chosen: int) -> Tensor:
+def summed_aux_loss(router_logits: Sequence[Tensor] | None, uses: Tensor, chosen: int) -> Tensor:
     """The loss of a micro-batch, pooled over the layers as transformers pools it, times its number of tokens.
 
     `router_logits` are [positions, experts] for each layer, and each token goes to `chosen` experts. A position

@@ -4,7 +4,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
 from app.config import Config, Layout
 from app.messages import UserError, warn
-from app.model.forward import Route
+from app.model.forward import ForwardOptions
 from app.model.positions import rope_limits
 
 OWN_ATTENTION = "Add collator=bshd parallel.cp=1, which runs the model's own attention for any causal objective."
@@ -20,7 +20,7 @@ def check_support(model: PreTrainedConfig, config: Config, longest: int, largest
             f"The data has token id {largest_id}, and {name} has only {text.vocab_size} embeddings. "
             "Set model.tokenizer to the model's own tokenizer."
         )
-    if Route.of(config).planned_attention and (others := _layer_types(text) - _PLANNED_LAYERS):
+    if ForwardOptions.of(config).planned_attention and (others := _layer_types(text) - _PLANNED_LAYERS):
         raise UserError(
             f"{name} has {', '.join(sorted(others))} layers, which would carry one document into the next "
             f"under collator={config.collator.layout} parallel.cp={config.parallel.cp}. {OWN_ATTENTION}"

@@ -22,7 +22,7 @@ class NewTokens:
     """Each token that the tokenizer was given, with the old tokens from whose mean its embeddings start."""
     template: tuple[int, ...] = ()
     """All of the template's own tokens, the added ones among them."""
-    unlearnt: bool = False
+    untrained: bool = False
     """Whether the model was trained without them, as a base model was."""
 
     @classmethod
@@ -35,18 +35,18 @@ class NewTokens:
     ) -> "NewTokens":
         """`original` is the tokenizer as the model came with it, and `own_stops` are its generation config's."""
         added, text = {}, template_text(tokenizer.chat_template)
-        for identity in range(len(original), len(tokenizer)):
+        for token_id in range(len(original), len(tokenizer)):
             # A stop token that starts as the old EOS is likely, from the first step, wherever a text may end.
-            ends = identity in trained_stops and original.eos_token_id is not None
-            spelling = original.encode(tokenizer.convert_ids_to_tokens(identity), add_special_tokens=False)
-            added[identity] = [original.eos_token_id] if ends else spelling or [0]
+            ends = token_id in trained_stops and original.eos_token_id is not None
+            spelling = original.encode(tokenizer.convert_ids_to_tokens(token_id), add_special_tokens=False)
+            added[token_id] = [original.eos_token_id] if ends else spelling or [0]
         spelt = [
-            identity
-            for identity, token in tokenizer.added_tokens_decoder.items()
+            token_id
+            for token_id, token in tokenizer.added_tokens_decoder.items()
             if token.content.strip() and token.content in text
         ]
-        unlearnt = bool(added) or not set(trained_stops) <= {*own_stops, original.eos_token_id}
-        return cls(added, tuple(sorted({*added, *spelt, *trained_stops})), unlearnt)
+        untrained = bool(added) or not set(trained_stops) <= {*own_stops, original.eos_token_id}
+        return cls(added, tuple(sorted({*added, *spelt, *trained_stops})), untrained)
 
     def size(self, embeddings: int) -> int:
         """How many embeddings a model needs that has this many."""
@@ -57,8 +57,8 @@ class NewTokens:
         if not self.added:
             return rows
         grown = torch.cat([rows, rows.new_zeros(self.size(len(rows)) - len(rows), *rows.shape[1:])])
-        for identity, like in self.added.items():
-            grown[identity] = grown[like].float().mean(dim=0)
+        for token_id, like in self.added.items():
+            grown[token_id] = grown[like].float().mean(dim=0)
         return grown
 
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from app.batching.microbatch import MicroBatch, moved
 from app.batching.sampler import Step
 from app.config import ObjectiveConfig
-from app.model.forward import Scores
+from app.model.forward import Losses
 from app.parallel.collectives import ContextGroup
 
-Forward = Callable[..., Scores]
+Forward = Callable[..., Losses]
 
 
 class Objective(Protocol):
@@ -89,6 +89,10 @@ def log_probabilities(forward: Forward, batches: Sequence[MicroBatch]) -> tuple[
     """The batches' samples, each one's log-probability over this rank's tokens, and the balancing loss."""
     losses, balance = forward(*batches, each=True)
     firsts = np.cumsum([0, *(len(batch.sample_ids) for batch in batches)]).tolist()
-    owners = torch.cat([batch.targets.samples + first for batch, first in zip(batches, firsts, strict=False)])
+    token_to_cp_rank = torch.cat([batch.targets.samples + first for batch, first in zip(batches, firsts, strict=False)])
     ids = np.array([sample for batch in batches for sample in batch.sample_ids], dtype=np.int64)
-    return ids, losses.new_zeros(len(ids), dtype=torch.float64).index_add(0, owners, -losses.double()), balance
+    return (
+        ids,
+        losses.new_zeros(len(ids), dtype=torch.float64).index_add(0, token_to_cp_rank, -losses.double()),
+        balance,
+    )

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
 from app.compat.recovery import fsdp_can_recover
-from app.model.forward import Scorer
+from app.model.forward import ModelWithLoss
 from app.model.layers import decoder_layers
 from app.parallel.collectives import CollectiveLog
 from app.parallel.mesh import Mesh
@@ -21,20 +21,22 @@ from app.parallel.mesh import Mesh
 class Sharded:
     """Shards reduce their gradients in each pass, so that no rank holds whole ones. Replicas meet once in a step."""
 
-    def __init__(self, scorer: Scorer, mesh: Mesh, shards: int, log: CollectiveLog) -> None:
+    def __init__(self, loss_model: ModelWithLoss, mesh: Mesh, shards: int, log: CollectiveLog) -> None:
         self.gradient_divisor, self.gradient_copies = mesh.size, mesh.size // shards
         self.can_recover = fsdp_can_recover()
         self._log, self._recovered = log, False
         ranks = device_mesh(mesh, shards)
         policy = MixedPrecisionPolicy(
-            param_dtype=torch.bfloat16 if scorer.bf16 else None, reduce_dtype=torch.float32, cast_forward_inputs=False
+            param_dtype=torch.bfloat16 if loss_model.bf16 else None,
+            reduce_dtype=torch.float32,
+            cast_forward_inputs=False,
         )
         # The root comes last, and holds the embeddings and the head, which may be tied.
-        modules = [*reversed(decoder_layers(scorer.model)), scorer]
+        modules = [*reversed(decoder_layers(loss_model.model)), loss_model]
         self._units: list[Any] = [fully_shard(module, mesh=ranks, mp_policy=policy) for module in modules]
         self._root = self._units[-1]
         for method in ("stock_losses", "generate"):
-            register_fsdp_forward_method(scorer, method)
+            register_fsdp_forward_method(loss_model, method)
         if self.can_recover:
             for number, unit in enumerate(self._units):
                 unit.set_custom_all_gather(_AllGather(log, number))

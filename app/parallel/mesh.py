@@ -57,13 +57,13 @@ class Mesh:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def total(self, values: Tensor) -> Tensor:
+    def all_reduce_sum(self, values: Tensor) -> Tensor:
         """Sum over all ranks, in place and on the device."""
         if self.size > 1:
             dist.all_reduce(values)
         return values
 
-    def largest(self, value: int) -> int:
+    def all_reduce_max(self, value: int) -> int:
         """Over all ranks, whose hosts it makes wait for each other."""
         if self.size == 1:
             return value
@@ -71,14 +71,17 @@ class Mesh:
         dist.all_reduce(values, dist.ReduceOp.MAX, group=self.host_group)
         return int(values)
 
-    def collect(self, value: T) -> list[T]:
+    def barrier(self) -> None:
+        self.all_reduce_max(0)
+
+    def all_gather_object(self, value: T) -> list[T]:
         """Every rank's, in order."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.host_group)
         return values
 
-    def from_main(self, value: T) -> T:
+    def broadcast_object(self, value: T) -> T:
         values = [value]
         if self.size > 1:
             dist.broadcast_object_list(values, src=0, group=self.host_group)

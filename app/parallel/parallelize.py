@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from app.config import ParallelConfig
-from app.model.forward import Scorer
+from app.model.forward import ModelWithLoss
 from app.model.lora import plain_tensors
 from app.model.weights import Weights, fill, materialize
 from app.parallel.collectives import CollectiveLog
@@ -46,12 +46,14 @@ def count_shards(parallel: ParallelConfig, ranks: int, machines: int) -> int:
     return ranks // machines if parallel.shard_within_machine else ranks
 
 
-def parallelize(scorer: Scorer, mesh: Mesh, shards: int, weights: Weights, log: CollectiveLog) -> Parallelized:
+def parallelize(
+    loss_model: ModelWithLoss, mesh: Mesh, shards: int, weights: Weights, log: CollectiveLog
+) -> Parallelized:
     """Put the scorer on its device, in `shards` parts, and fill in the weights that it still lacks."""
-    sharded = Sharded(scorer, mesh, shards, log) if shards > 1 else None
-    materialize(scorer, mesh.device)
-    fill(plain_tensors(scorer.model), weights)
-    return sharded or Replicated(scorer, mesh)
+    sharded = Sharded(loss_model, mesh, shards, log) if shards > 1 else None
+    materialize(loss_model, mesh.device)
+    fill(plain_tensors(loss_model.model), weights)
+    return sharded or Replicated(loss_model, mesh)
 
 
 def squared_norm_share(model: nn.Module, copies: int) -> Tensor:

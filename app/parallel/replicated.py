@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from app.batching.packing import in_order
-from app.model.forward import Scorer
+from app.model.forward import ModelWithLoss
 from app.model.precision import WorkingWeights
 from app.parallel.mesh import Mesh
 
@@ -25,12 +25,14 @@ class Replicated:
     gradient_divisor = 1
     can_recover = True
 
-    def __init__(self, scorer: Scorer, mesh: Mesh) -> None:
+    def __init__(self, loss_model: ModelWithLoss, mesh: Mesh) -> None:
         self.gradient_copies = mesh.size
         self._mesh = mesh
-        self._weights = WorkingWeights(scorer, torch.bfloat16 if scorer.bf16 else torch.float32, self._on_gradient)
+        self._weights = WorkingWeights(
+            loss_model, torch.bfloat16 if loss_model.bf16 else torch.float32, self._on_gradient
+        )
         # In about the order in which the backward pass reaches them. One rank has nothing to reduce.
-        self._reduced = [p for p in scorer.parameters() if p.requires_grad and mesh.size > 1][::-1]
+        self._reduced = [p for p in loss_model.parameters() if p.requires_grad and mesh.size > 1][::-1]
         runs = in_order((parameter.numel() for parameter in self._reduced), _BUCKET_SIZE)
         self._buckets = [[self._reduced[at] for at in run] for run in runs]
         self._last_pass = False

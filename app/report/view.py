@@ -107,7 +107,7 @@ def _audit(data: Data, config: Config) -> Iterator[RenderableType]:
 
 
 def _notes(corpus: Corpus) -> Text:
-    lines = [line for part in corpus.parts for line in part.store.tally.lines()]
+    lines = [line for part in corpus.parts for line in part.store.issue_counts.lines()]
     return _text("\n".join(lines), "yellow") if lines else Text("nothing")
 
 

@@ -22,7 +22,7 @@ from app.messages import warn
 from app.model.build import build_model
 from app.model.check import check_at_start, probe_documents
 from app.model.costs import estimate_costs
-from app.model.forward import Route, Scorer
+from app.model.forward import ForwardOptions, ModelWithLoss
 from app.model.tuning import speed_up, without_dropout
 from app.model.vocabulary import NewTokens
 from app.model.weights import Weights
@@ -38,7 +38,7 @@ _EVAL_RECORDS = 1024
 
 
 @dataclass(frozen=True)
-class Work:
+class RankStep:
     """A step as one rank does it. The counts are the whole step's."""
 
     step: Step
@@ -70,11 +70,11 @@ class Engine:
             self.objective = objectives.Preference(config.objective, cp)
             without_dropout(model)  # or the policy would differ from the reference by chance
         bf16 = config.train.precision is Precision.bf16
-        self.scorer = Scorer(model, Route.of(config), bf16, cp.all_to_all).train()
+        self.loss_model = ModelWithLoss(model, ForwardOptions.of(config), bf16, cp.all_to_all).train()
         speed_up(model, mesh.device, bf16)
         self.use(Execution.given(config))
-        self._parallel = parallelize(self.scorer, mesh, shards, weights, self._log)
-        self._balance_weight = config.objective.balance_weight
+        self._parallel = parallelize(self.loss_model, mesh, shards, weights, self._log)
+        self._aux_loss_weight = config.objective.balance_weight
 
     @classmethod
     def load(cls, config: Config, mesh: Mesh, pad_id: int, tokens: NewTokens) -> "Engine":
@@ -87,44 +87,46 @@ class Engine:
         self.execution, self._on_fallback = execution, on_fallback
         collator = replace(self.batcher.collator, max_tokens=execution.memory.max_tokens)
         self.batcher = replace(self.batcher, collator=collator)
-        self.scorer.layers.configure(execution.memory.activation_checkpointing, execution.compile)
+        self.loss_model.layers.configure(execution.memory.activation_checkpointing, execution.compile)
 
     def check(self, corpus: Corpus, longest: int) -> None:
         documents = probe_documents([corpus.sample(index) for index in range(min(len(corpus.lengths), 4))])
         with self.evaluating(), self._parallel.computing():
-            check_at_start(self.scorer, self.batcher, documents, self.mesh.cp_rank, longest, self.mesh.total)
+            check_at_start(
+                self.loss_model, self.batcher, documents, self.mesh.cp_rank, longest, self.mesh.all_reduce_sum
+            )
         if self.mesh.is_main:
-            for obstacle in self.scorer.observed.obstacles:
+            for obstacle in self.loss_model.observed.obstacles:
                 warn(f"varlen_attn does not support {obstacle}; attention runs one segment at a time.")
 
-    def prefetched(self, steps: Iterable[Step]) -> Iterator[Work]:
+    def prefetched(self, steps: Iterable[Step]) -> Iterator[RankStep]:
         """The next step is laid out while the caller computes this one."""
         return one_ahead(map(self._lay_out, steps))
 
-    def backward(self, work: Work) -> dict[str, float]:
+    def backward(self, work: RankStep) -> dict[str, float]:
         """Leave the gradient of the step's loss on the parameters, and return the step's metrics."""
         device, parallel = self.mesh.device, self._parallel
         divisors = np.array([*work.counts, work.tokens], dtype=np.float64)
-        factors = parallel.gradient_divisor * np.array([*self.objective.weights, self._balance_weight]) / divisors
+        factors = parallel.gradient_divisor * np.array([*self.objective.weights, self._aux_loss_weight]) / divisors
         scale = moved(torch.from_numpy(factors), device)
 
         def differentiate(batches: Batches) -> Tensor:
-            terms, balance = self.objective.sums(self.scorer, work.step, batches)
+            terms, balance = self.objective.sums(self.loss_model, work.step, batches)
             sums = torch.cat([terms.double(), balance.double()[None]])
             (sums @ scale).backward()
             return torch.cat([sums.detach(), sums.new_full([1], sum(batch.input_ids.numel() for batch in batches))])
 
         def finish() -> list[Tensor]:
             parallel.finish_gradients()
-            return [squared_norm_share(self.scorer, parallel.gradient_copies)[None]]
+            return [squared_norm_share(self.loss_model, parallel.gradient_copies)[None]]
 
         *sums, computed, squared_norm = self.sum_passes(work, len(divisors) + 1, differentiate, finish)
         *means, balance = (sums / divisors).tolist()
-        balancing = {"balance_loss": balance} if self._balance_weight else {}
+        balancing = {"balance_loss": balance} if self._aux_loss_weight else {}
         return self._named(means) | balancing | {"computed_tokens": int(computed), "grad_norm": math.sqrt(squared_norm)}
 
     def sum_passes(
-        self, work: Work, size: int, of_pass: Callable[[Batches], Tensor], finish: Callable[[], list[Tensor]] = list
+        self, work: RankStep, size: int, of_pass: Callable[[Batches], Tensor], finish: Callable[[], list[Tensor]] = list
     ) -> list[float]:
         """The sum of `size` values over a step's passes on all ranks, then the ranks' sum of what `finish` gives.
 
@@ -136,7 +138,9 @@ class Engine:
             sums, failure = self._own_sums(work, size, of_pass)
             failed = torch.tensor([failure is kind for kind in Failure], dtype=torch.float64)
             own = torch.cat([moved(failed, self.mesh.device), sums, *finish()])
-            totals = self.mesh.total(own).tolist()  # the one place in a step where the host waits for the device
+            totals = self.mesh.all_reduce_sum(
+                own
+            ).tolist()  # the one place in a step where the host waits for the device
             failures = [kind for kind, ranks in zip(Failure, totals, strict=False) if ranks]
             if not failures:
                 return totals[len(Failure) :]
@@ -166,22 +170,24 @@ class Engine:
         )
         with self.evaluating(), self._parallel.computing():
             ids = torch.tensor(prompt, device=self.mesh.device)
-            return self.scorer.generate(ids, settings, in_step=self.sharded).tolist()
+            return self.loss_model.generate(ids, settings, in_step=self.sharded).tolist()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        self.scorer.eval()
+        self.loss_model.eval()
         with torch.no_grad():
             yield
-        self.scorer.train()
+        self.loss_model.train()
 
-    def _lay_out(self, step: Step) -> Work:
+    def _lay_out(self, step: Step) -> RankStep:
         corpus, batcher = step.corpus, self.batcher  # which a fallback may replace while this thread works
         passes = batcher.passes(step, self.mesh.dp_rank, self.mesh.cp_rank)
         tokens, supervised = int(corpus.lengths[list(step.samples)].sum()), corpus.count_supervised(step.samples)
-        return Work(step, passes, self.objective.counts(step), tokens, supervised, batcher.collator.budget)
+        return RankStep(step, passes, self.objective.counts(step), tokens, supervised, batcher.collator.budget)
 
-    def _own_sums(self, work: Work, size: int, of_pass: Callable[[Batches], Tensor]) -> tuple[Tensor, Failure | None]:
+    def _own_sums(
+        self, work: RankStep, size: int, of_pass: Callable[[Batches], Tensor]
+    ) -> tuple[Tensor, Failure | None]:
         device = self.mesh.device
         sums = torch.zeros(size, dtype=torch.float64, device=device)
         survivable = [kind for kind in Failure if self._parallel.can_recover and self.execution.after(kind)]
@@ -194,7 +200,7 @@ class Engine:
     def _fall_back(self, failure: Failure) -> None:
         before, after = self.execution, self.execution.after(failure)
         assert after is not None
-        self.scorer.zero_grad()
+        self.loss_model.zero_grad()
         self.use(after, self._on_fallback)
         if self.mesh.is_main:
             changed = [text for text in after.overrides().values() if text not in before.overrides().values()]
@@ -210,7 +216,7 @@ class Engine:
         return found
 
     def _terms(self, step: Step, batches: Batches) -> Tensor:
-        return self.objective.sums(self.scorer, step, batches)[0]
+        return self.objective.sums(self.loss_model, step, batches)[0]
 
     def _named(self, means: Sequence[float]) -> dict[str, float]:
         loss = sum(weight * mean for weight, mean in zip(self.objective.weights, means, strict=True) if weight)

@@ -9,14 +9,14 @@ from dataclasses import replace
 import torch
 
 from app.batching.sampler import Step, all_steps
-from app.checkpoint.resume import Plan
+from app.checkpoint.resume import StartState
 from app.checkpoint.state import Saver, State
 from app.config import Config
 from app.config.execution import Execution
 from app.launch.job import Job
 from app.messages import UserError
 from app.parallel.mesh import Mesh
-from app.training.engine import Engine, Work
+from app.training.engine import Engine, RankStep
 from app.training.evaluation.answers import Answers
 from app.training.metrics import Metrics
 from app.training.optimizer import build_optimizer, clip, learning_rate, update
@@ -27,7 +27,7 @@ _RECORDS_NAMED = 32
 _UNREADABLE = 255  # above any signal's number
 
 
-def train(job: Job, plan: Plan, mesh: Mesh, stop_signal: Callable[[], int]) -> int:
+def train(job: Job, plan: StartState, mesh: Mesh, stop_signal: Callable[[], int]) -> int:
     """Returns 0 once the model is exported, or the number of the signal that stopped the run after a save."""
     job = replace(job, config=plan.execution.applied_to(job.config))
     config, data = job.config, job.data
@@ -35,7 +35,7 @@ def train(job: Job, plan: Plan, mesh: Mesh, stop_signal: Callable[[], int]) -> i
 
     engine = Engine.load(config, mesh, data.pad_id, job.tokens)
     engine.use(plan.execution, on_fallback=lambda execution: _save_choice(execution, config, plan, mesh))
-    model = engine.scorer.model
+    model = engine.loss_model.model
     optimizer = build_optimizer(model, config.optimizer)
     engine.check(data.train, data.longest)
     answers = Answers(engine, data, job.tokenizer, config)
@@ -59,19 +59,19 @@ def train(job: Job, plan: Plan, mesh: Mesh, stop_signal: Callable[[], int]) -> i
         started = time.perf_counter()
         for number in range(progress.step + 1, last + 1):
             work, unreadable = _fetch(coming)
-            if signal := mesh.largest(stop_signal() if work else _UNREADABLE):
+            if signal := mesh.all_reduce_max(stop_signal() if work else _UNREADABLE):
                 saver.save(progress)
                 metrics.stopped(progress.step)
                 if signal == _UNREADABLE:
-                    raise UserError(max(mesh.collect(unreadable)))
+                    raise UserError(max(mesh.all_gather_object(unreadable)))
                 return signal
             saver.raise_any_failure()
             assert work is not None
 
-            figures = engine.backward(work)
-            if not math.isfinite(sum(figures.values())):
-                raise UserError(_diverged(number, figures, work.step, plan, mesh))
-            clip(model, figures["grad_norm"], config.optimizer.max_grad_norm)
+            values = engine.backward(work)
+            if not math.isfinite(sum(values.values())):
+                raise UserError(_diverged(number, values, work.step, plan, mesh))
+            clip(model, values["grad_norm"], config.optimizer.max_grad_norm)
             lr = learning_rate(number, last, config.optimizer)
             update(optimizer, lr)
 
@@ -81,7 +81,7 @@ def train(job: Job, plan: Plan, mesh: Mesh, stop_signal: Callable[[], int]) -> i
             metrics.step(
                 step=number,
                 epoch=step.after.epoch,
-                **figures,
+                **values,
                 lr=lr,
                 records=len(step.records),
                 tokens=work.tokens,
@@ -109,12 +109,12 @@ def train(job: Job, plan: Plan, mesh: Mesh, stop_signal: Callable[[], int]) -> i
     return 0
 
 
-def _save_choice(execution: Execution, config: Config, plan: Plan, mesh: Mesh) -> None:
+def _save_choice(execution: Execution, config: Config, plan: StartState, mesh: Mesh) -> None:
     if mesh.is_main:
         plan.outputs.save_config(execution.applied_to(config))
 
 
-def _fetch(coming: Iterator[Work]) -> tuple[Work | None, str]:
+def _fetch(coming: Iterator[RankStep]) -> tuple[RankStep | None, str]:
     """A stream may meet a bad record or a lost shard at any step. The steps before it are then saved."""
     try:
         return next(coming), ""
@@ -126,7 +126,7 @@ def _due(step: int, every: int | None) -> bool:
     return every is not None and step % every == 0
 
 
-def _diverged(number: int, figures: dict[str, float], step: Step, plan: Plan, mesh: Mesh) -> str:
+def _diverged(number: int, values: dict[str, float], step: Step, plan: StartState, mesh: Mesh) -> str:
     origins = [step.corpus.origin(record) for record in step.records]
     records = "; ".join(origins[:_RECORDS_NAMED])
     if len(origins) > _RECORDS_NAMED:
@@ -134,9 +134,9 @@ def _diverged(number: int, figures: dict[str, float], step: Step, plan: Plan, me
         records += f"; and the rest in {listing}"
         if mesh.is_main:
             listing.write_text("\n".join(origins) + "\n", encoding="utf-8", errors="backslashreplace")
-        mesh.largest(0)  # the first rank to fail ends the others
+        mesh.barrier()  # the first rank to fail ends the others
     return (
-        f"Step {number} has loss {figures['loss']} and gradient norm {figures['grad_norm']}, so the run stops with no "
+        f"Step {number} has loss {values['loss']} and gradient norm {values['grad_norm']}, so the run stops with no "
         f"export, and with its checkpoints as they were. Lower optimizer.lr, or look at the step's {len(origins)} "
         f"records: {records}."
     )

@@ -44,11 +44,11 @@ class Metrics:
     def evaluation(self, step: int, losses: dict[str, float]) -> None:
         if losses and self._active:
             self._write({"step": step, **losses})
-            figures = ", ".join(f"{name} {loss:.4f}" for name, loss in losses.items())
-            self._bar.write(f"Held-out loss at step {step}: {figures}")
+            values = ", ".join(f"{name} {loss:.4f}" for name, loss in losses.items())
+            self._bar.write(f"Held-out loss at step {step}: {values}")
 
     def left_out(self, buffer: Corpus) -> None:
-        for line in (line for part in buffer.parts for line in part.store.tally.lines()):
+        for line in (line for part in buffer.parts for line in part.store.issue_counts.lines()):
             self._bar.write(f"Warning: in the stream's next {len(buffer):,} records, {printable(line)}", sys.stderr)
 
     def stopped(self, step: int) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from app.atomic import published
 from app.checkpoint.export import Exporter
 from app.checkpoint.manifest import Progress
-from app.checkpoint.resume import Plan
+from app.checkpoint.resume import StartState
 from app.checkpoint.state import State
 from app.launch.job import Job
 from app.messages import say
@@ -16,7 +16,7 @@ from app.report.metrics import read_metrics
 from app.training.engine import Engine
 
 
-def publish(job: Job, plan: Plan, engine: Engine, state: State, progress: Progress) -> None:
+def publish(job: Job, plan: StartState, engine: Engine, state: State, progress: Progress) -> None:
     """Every rank calls this. model/ appears last, since it marks the run as finished."""
     lora, outputs, main = job.config.lora, plan.outputs, engine.mesh.is_main
     exporter = Exporter(engine, job.config.model, job.tokenizer, job.data.stop_ids)
@@ -40,7 +40,7 @@ def publish(job: Job, plan: Plan, engine: Engine, state: State, progress: Progre
             with exported(outputs.adapter, progress.step, adapter=True):
                 pass
         if (best := progress.best_step) is not None:
-            engine.mesh.largest(0)  # the main rank gets here only once every checkpoint is published
+            engine.mesh.barrier()  # the main rank gets here only once every checkpoint is published
             state.restore_weights(plan.checkpoint(best))
             with exported(outputs.best_model, best, adapter=not lora.merge):
                 if main:

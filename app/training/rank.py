@@ -13,9 +13,9 @@ from typing import Any
 import torch.distributed as dist
 from transformers.utils import logging as transformers_logging
 
-from app.checkpoint.fingerprint import Identity, changes
-from app.checkpoint.resume import Plan
-from app.launch.cluster import Place
+from app.checkpoint.fingerprint import RunFingerprint, changes
+from app.checkpoint.resume import StartState
+from app.launch.cluster import ClusterEnv
 from app.launch.job import Job
 from app.launch.launcher import FAILURE_FILE, JOB_FILE, STOP_FILE, STOP_SIGNALS, network_defaults, post
 from app.lifetime import exit_with_parent
@@ -32,10 +32,10 @@ _received: list[int] = []
 
 
 @dataclass(frozen=True)
-class Orders:
+class RankPayload:
     job: Job
-    identity: Identity
-    plan: Plan | None
+    fingerprint: RunFingerprint
+    plan: StartState | None
     """Only rank 0's counts, and other machines have none."""
 
 
@@ -57,14 +57,14 @@ def run_rank(work: Callable[[Any], object]) -> None:
     os._exit(0)  # all is written, and taking torch apart in good order would only cost time
 
 
-def be_rank(orders: Orders, place: Place) -> int:
+def be_rank(payload: RankPayload, cluster: ClusterEnv) -> int:
     """Train in this process. Returns the signal that stopped the run, or 0."""
-    os.environ.update(network_defaults(place) | dict(os.environ))
+    os.environ.update(network_defaults(cluster) | dict(os.environ))
     _set_up()
     if "TORCHELASTIC_RUN_ID" in os.environ:
         exit_with_parent()
     try:
-        stopped = _train(orders, lambda: max(_received, default=0))
+        stopped = _train(payload, lambda: max(_received, default=0))
     except Exception as error:
         raise UserError(describe_failure(error)) from None
     dist.destroy_process_group()
@@ -80,33 +80,33 @@ def _set_up() -> None:
         transformers_logging.set_verbosity_error()
 
 
-def _train(orders: Orders, stop_signal: Callable[[], int]) -> int:
-    parallel = orders.job.config.parallel
+def _train(payload: RankPayload, stop_signal: Callable[[], int]) -> int:
+    parallel = payload.job.config.parallel
     mesh = Mesh.join(parallel.cp, parallel.timeout)
-    stopped = train(orders.job, _agree(orders, mesh), mesh, stop_signal)
-    mesh.largest(0)  # no machine reports success before the first has written all
+    stopped = train(payload.job, _agree(payload, mesh), mesh, stop_signal)
+    mesh.barrier()  # no machine reports success before the first has written all
     return stopped
 
 
-def _agree(orders: Orders, mesh: Mesh) -> Plan:
+def _agree(payload: RankPayload, mesh: Mesh) -> StartState:
     """Rank 0's plan, once it is sure that every machine has the same job and sees the same folder."""
-    config, own = orders.job.config, orders.identity
+    config, own = payload.job.config, payload.fingerprint
     facts = {f"{group}.{key}": v for group in _SHARED_GROUPS for key, v in asdict(getattr(config, group)).items()}
     facts = {key: value for key, value in facts.items() if key not in _OWN_KEYS} | own.model
     facts |= {"the model's config": own.architecture, "the data's tokens": [own.tokens, own.held_out, own.shards]}
-    plan, first = mesh.from_main((orders.plan, facts))
+    plan, first = mesh.broadcast_object((payload.plan, facts))
     assert plan is not None
     problem = None
     if different := changes(first, facts):
         problem = f"Rank {mesh.rank} was given another job than rank 0. What differs: {'; '.join(different)}."
     elif not plan.outputs.metrics.exists():
         problem = f"Rank {mesh.rank} cannot see {plan.outputs.folder}. Set an output_dir that all machines share."
-    if problem := next(filter(None, mesh.collect(problem)), None):
+    if problem := next(filter(None, mesh.all_gather_object(problem)), None):
         raise UserError(problem)
     return plan
 
 
-def _launched(orders: Orders) -> None:
+def _launched(payload: RankPayload) -> None:
     stop = Path(sys.argv[1]) / STOP_FILE
 
     def stop_signal() -> int:
@@ -114,7 +114,7 @@ def _launched(orders: Orders) -> None:
             return int(stop.read_bytes())
         return max(_received, default=0)
 
-    if stopped := _train(orders, stop_signal):
+    if stopped := _train(payload, stop_signal):
         post(stop, str(stopped))  # the launcher may not have had the signal itself
 
 

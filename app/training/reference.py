@@ -19,7 +19,7 @@ from tqdm import tqdm
 from app.batching.microbatch import moved
 from app.batching.sampler import Step, all_steps
 from app.checkpoint.fingerprint import Digest
-from app.checkpoint.resume import Plan
+from app.checkpoint.resume import StartState
 from app.config import Precision
 from app.data.corpus import Corpus
 from app.data.store.token_store import default_cache
@@ -33,7 +33,7 @@ REFERENCE_VERSION = 1
 _SAVE_SECONDS = 300
 
 
-def take_references(engine: Engine, job: Job, plan: Plan, stop_signal: Callable[[], int]) -> int:
+def take_references(engine: Engine, job: Job, plan: StartState, stop_signal: Callable[[], int]) -> int:
     """For the pairs that the run will reach. Returns the signal that stopped this, or 0.
 
     The weights must be the original ones: no checkpoint is loaded yet, and an adapter is still zero.
@@ -45,7 +45,7 @@ def take_references(engine: Engine, job: Job, plan: Plan, stop_signal: Callable[
     wanted = [(job.data.train, training), *((held, held_out_steps(held)) for held in job.data.held_out.values())]
     for corpus, steps in wanted:
         path = _cache(job, plan, corpus)
-        known = engine.mesh.from_main(_read(path, len(corpus.lengths)) if engine.mesh.is_main else np.empty(0))
+        known = engine.mesh.broadcast_object(_read(path, len(corpus.lengths)) if engine.mesh.is_main else np.empty(0))
         engine.objective.references[corpus.digest] = known
         if signal := _complete(engine, known, _lacking(steps, np.isnan(known)), path, stop_signal):
             return signal
@@ -73,7 +73,7 @@ def _complete(
     bar = tqdm(engine.prefetched(steps), "Reference", len(steps), leave=False, delay=1, disable=not mesh.is_main)
     with engine.evaluating(), bar:
         for work in bar:
-            if signal := mesh.largest(stop_signal()):
+            if signal := mesh.all_reduce_max(stop_signal()):
                 break
             samples, times = np.unique(work.step.samples, return_counts=True)
             found = engine.sum_passes(work, len(samples), functools.partial(_by_sample, engine, samples)) / times
@@ -89,14 +89,14 @@ def _complete(
 
 def _by_sample(engine: Engine, samples: NDArray[np.int64], batches: Batches) -> Tensor:
     """This pass's part of the log-probability of each of the sorted `samples`."""
-    ids, own, _ = log_probabilities(engine.scorer, batches)
+    ids, own, _ = log_probabilities(engine.loss_model, batches)
     places = moved(torch.from_numpy(np.searchsorted(samples, ids)), own.device)
     return own.new_zeros(len(samples)).index_add_(0, places, own)
 
 
-def _cache(job: Job, plan: Plan, corpus: Corpus) -> Path:
-    config, identity = job.config, plan.run.identity
-    facts = [identity.model[Digest.weights], identity.architecture, job.tokens.added, corpus.digest]
+def _cache(job: Job, plan: StartState, corpus: Corpus) -> Path:
+    config, fingerprint = job.config, plan.run.fingerprint
+    facts = [fingerprint.model[Digest.weights], fingerprint.architecture, job.tokens.added, corpus.digest]
     facts += [config.train.precision, config.train.seed if config.model.random_init else None]
     if config.train.precision is Precision.bf16:  # where the layout's rounding would show in the rewards
         layout = [config.parallel.dp, config.parallel.cp, config.parallel.shard, config.lora.rank is None]

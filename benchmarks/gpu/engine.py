@@ -97,4 +97,4 @@ def _gradient(bench: Bench, mesh: Mesh) -> Tensor:
     engine = Engine.load(job.config, mesh, job.data.pad_id, job.tokens)
     [work] = engine.prefetched(epoch_steps(job.data.train, BatchSettings.of(job.config), epoch=1))
     engine.backward(work)
-    return torch.cat([gathered(parameter.grad).flatten() for parameter in engine.scorer.parameters()])
+    return torch.cat([gathered(parameter.grad).flatten() for parameter in engine.loss_model.parameters()])

@@ -17,7 +17,7 @@ from app.batching.sampler import BatchSettings, epoch_steps
 from app.config import Config, DatasetConfig, ModelConfig, ParallelConfig, Precision, TrainConfig
 from app.config.execution import Execution
 from app.launch.devices import Device
-from app.launch.footprint import Footprint, Load
+from app.launch.footprint import Footprint, RankLoad
 from app.launch.job import Job, model_shape, prepare_job
 from app.launch.planner import plan_execution
 from app.parallel.mesh import Mesh
@@ -92,7 +92,7 @@ def estimate(job: Job, compile: bool | None = None) -> Estimate:
     samples = [corpus.sample(index) for index in work.step.samples]
     flops = needed_flops(model.config, [(sample.input_ids.tolist(), sample.labels.tolist()) for sample in samples])
     tokens = sum(batch.input_ids.numel() for batches in work.passes for batch in batches)
-    memory = footprint.memory(Load.of(work.passes), execution.memory.activation_checkpointing)
+    memory = footprint.memory(RankLoad.of(work.passes), execution.memory.activation_checkpointing)
     dry_run_bytes = sum(memory.values()) - memory["runtime"]
     return Estimate(execution, tokens, flops, recorder.kernels, recorder.peak_bytes, dry_run_bytes)
 

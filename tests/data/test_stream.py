@@ -112,8 +112,8 @@ def test_a_hub_set_streams_with_its_first_rows_held_out(tmp_path):
 
 def test_a_url_is_read_from_a_mark(tmp_path):
     url = write_lines(tmp_path / "d.jsonl", rows(0)).as_uri()
-    read = list(files.read_marked(url, url, None, files.Mark()))
-    assert [row.fields() for row, _ in read] == rows(0) and list(files.read_marked(url, url, None, read[3][1])) == read[
+    read = list(files.read_from(url, url, None, files.FilePosition()))
+    assert [row.fields() for row, _ in read] == rows(0) and list(files.read_from(url, url, None, read[3][1])) == read[
         4:
     ]
 
@@ -127,7 +127,7 @@ def test_a_missing_shard_is_an_error_unless_skipping_is_asked_for(tmp_path, caps
     with pytest.raises(UserError, match="part-1-of-3.jsonl.*dataset.skip_missing_shards=true"):
         load(tmp_path, **TEXT, **STREAM)
     steps = list(itertools.islice(all_steps(lenient, BatchSettings()), 6))
-    assert any("MISSING_SHARD" in step.corpus.parts[0].store.tally.counts for step in steps)
+    assert any("MISSING_SHARD" in step.corpus.parts[0].store.issue_counts.counts for step in steps)
     relisted = load(tmp_path, skip_missing_shards=True, **TEXT, **STREAM)
     assert (
         take(relisted, BatchSettings(), 6) == take(lenient, BatchSettings(), 6) and "missing" in capsys.readouterr().err

@@ -6,7 +6,7 @@ import pytest
 from app.batching.batcher import Batcher
 from app.config import CollatorConfig
 from app.data.sample import Sample
-from app.launch.footprint import Load
+from app.launch.footprint import RankLoad
 from benchmarks import layouts
 from tests.helpers import ORDERS, ROOT, load, tiny_config, tiny_model, tiny_tokenizer, train
 
@@ -32,6 +32,6 @@ def test_the_manual_has_the_estimates_as_they_are():
 def test_the_tables_load_is_the_mean_of_a_real_plans(cp):
     batcher = Batcher(CollatorConfig(), 0, 1, cp)
     batch = batcher.collate([Sample(np.zeros(4096, np.int32), np.arange(4096) > 0)], folded=False)
-    loads = [Load.of([[batcher.shard(batch, rank)]]) for rank in range(cp)]
+    loads = [RankLoad.of([[batcher.shard(batch, rank)]]) for rank in range(cp)]
     for name, value in vars(layouts.one_document(4096, cp)).items():
         assert value == pytest.approx(sum(getattr(load, name) for load in loads) / cp, rel=0.2), name

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from app.config import ParallelConfig
-from app.launch.cluster import Place, locate
+from app.launch.cluster import ClusterEnv, locate
 from app.launch.devices import fit_to_devices
 from app.messages import UserError
 from tests.helpers import command, configure, environment, exported, metrics, train
@@ -83,13 +83,13 @@ def test_slurm_tasks_that_were_given_different_jobs_say_how(tmp_path, qwen, port
 @pytest.mark.parametrize(
     ("settings", "variables", "expected"),
     [
-        ({}, {}, Place()),
-        ({}, {"SLURM_NTASKS": "8", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}, Place()),  # a batch script, no srun
-        ({}, SLURM | {"SLURM_STEP_NUM_TASKS": "2"}, Place(2, 1, "first", 29500)),
-        ({"address": "a:9"}, SLURM | {"SLURM_STEP_NUM_TASKS": "8"}, Place(2, 1, "a", 9, 0, 4)),
-        ({"machines": 1}, SLURM | {"SLURM_STEP_NUM_TASKS": "8"}, Place()),
-        ({}, SLURM | {"SLURM_STEP_NUM_TASKS": "2"} | TORCHRUN, Place(2, 1, "first", 7, 1, 4)),
-        ({"machines": 3, "machine_rank": 2, "address": "a"}, {}, Place(3, 2, "a", 29500)),
+        ({}, {}, ClusterEnv()),
+        ({}, {"SLURM_NTASKS": "8", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}, ClusterEnv()),  # a batch script, no srun
+        ({}, SLURM | {"SLURM_STEP_NUM_TASKS": "2"}, ClusterEnv(2, 1, "first", 29500)),
+        ({"address": "a:9"}, SLURM | {"SLURM_STEP_NUM_TASKS": "8"}, ClusterEnv(2, 1, "a", 9, 0, 4)),
+        ({"machines": 1}, SLURM | {"SLURM_STEP_NUM_TASKS": "8"}, ClusterEnv()),
+        ({}, SLURM | {"SLURM_STEP_NUM_TASKS": "2"} | TORCHRUN, ClusterEnv(2, 1, "first", 7, 1, 4)),
+        ({"machines": 3, "machine_rank": 2, "address": "a"}, {}, ClusterEnv(3, 2, "a", 29500)),
     ],
 )
 def test_a_process_finds_its_place(settings, variables, expected):

@@ -41,7 +41,7 @@ from tests.helpers import (
 def test_the_balancing_loss_is_transformers_own_over_the_real_tokens(layout):
     data, model, stock = load(ORDERS, max_records=4), tiny_model("qwen3_moe"), tiny_model("qwen3_moe")
     engine = Engine(model, configure("objective.balance_weight=0.5", *layout.split()), Mesh(torch.device("cpu")), 0)
-    figures = whole_step(engine, data.train, BatchSettings())
+    values = whole_step(engine, data.train, BatchSettings())
 
     samples = pairs(data.train)
     routed = [stock.model(torch.tensor([ids]), output_router_logits=True).router_logits for ids, _ in samples]
@@ -50,7 +50,7 @@ def test_the_balancing_loss_is_transformers_own_over_the_real_tokens(layout):
         load_balancing_loss_func(tuple(map(torch.cat, zip(*routed, strict=True))), 4, 2),
     )
     (expected[0] + 0.5 * expected[1]).backward()
-    assert (figures["loss"], figures["balance_loss"]) == pytest.approx([value.item() for value in expected], rel=1e-5)
+    assert (values["loss"], values["balance_loss"]) == pytest.approx([value.item() for value in expected], rel=1e-5)
     for found, wanted in zip(model.parameters(), stock.parameters(), strict=True):
         assert (found.grad - wanted.grad).norm() / wanted.grad.norm() < 1e-5
 

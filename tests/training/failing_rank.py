@@ -36,7 +36,7 @@ def failing(case, engine):
     # In the first layer: forwards, the second's collectives are still to come, and backwards they are over.
     chosen = engine.mesh.rank == engine.mesh.size - 1
     if chosen:
-        engine.scorer.model.model.layers[0].self_attn.register_forward_hook(after_attention)
+        engine.loss_model.model.model.layers[0].self_attn.register_forward_hook(after_attention)
     yield
     assert engine.execution.memory == CHEAPER and len(failures) == chosen
 

@@ -41,16 +41,16 @@ def first_step(name, config, data, mesh, prepare):
         mesh = replace(mesh, machines=2)
     check_support(load_config(config.model), config, data.longest, data.largest_id)
     engine = Engine.load(config, mesh, data.pad_id, NewTokens(template=TRAINED_TOKENS))
-    parameters = dict(engine.scorer.model.named_parameters())
-    fill(parameters, adapter_values(engine.scorer.model))
+    parameters = dict(engine.loss_model.model.named_parameters())
+    fill(parameters, adapter_values(engine.loss_model.model))
     engine.check(data.train, data.longest)
     if data.train.paired:
         engine.objective.references[data.train.digest] = made_up_references(data.train).numpy()
     with prepare(name, engine) if prepare else nullcontext():
         eval_loss = engine.evaluate({"": data.train})["eval_loss"]
-        figures = whole_step(engine, data.train, BatchSettings.of(config))
+        values = whole_step(engine, data.train, BatchSettings.of(config))
     gradients = {name: gathered(p.grad).cpu() for name, p in parameters.items() if p.grad is not None}
-    return figures["loss"], eval_loss, figures["computed_tokens"], gradients
+    return values["loss"], eval_loss, values["computed_tokens"], gradients
 
 
 if __name__ == "__main__":

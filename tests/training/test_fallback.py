@@ -10,7 +10,7 @@ from torch._dynamo.exc import TorchDynamoException
 
 from app.launch import planner
 from app.model import head
-from app.model.forward import Scorer
+from app.model.forward import ModelWithLoss
 from tests.helpers import ORDERS, metrics, train
 from tests.training.cases import CASES, Bench
 
@@ -57,7 +57,7 @@ def job(tmp_path, qwen):
 
 def limit_memory(monkeypatch, fits):
     """After the first, a training pass of more than a few tokens needs `fits(tokens, recomputed)`."""
-    forward, passes = Scorer.forward, itertools.count()
+    forward, passes = ModelWithLoss.forward, itertools.count()
 
     def limited(self, batch, **options):
         tokens = batch.input_ids.numel()
@@ -65,7 +65,7 @@ def limit_memory(monkeypatch, fits):
             raise torch.OutOfMemoryError("injected")
         return forward(self, batch, **options)
 
-    monkeypatch.setattr(Scorer, "forward", limited)
+    monkeypatch.setattr(ModelWithLoss, "forward", limited)
 
 
 def test_a_run_falls_back_until_it_fits_and_saves_what_it_ended_with(job, monkeypatch, capsys):

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from app.data.chat.probe import ASK, THOUGHT, Habits
+from app.data.chat.probe import FIRST_QUESTION, THOUGHT, TemplateTraits
 from app.data.chat.template import Renderer
-from app.data.issues import Note
+from app.data.issues import DataIssue
 from app.data.record import BadRecord, Message
 
 
@@ -20,14 +20,16 @@ class Answer:
 @dataclass(frozen=True)
 class AnswerWriter:
     render: Renderer
-    habits: Habits
+    traits: TemplateTraits
     markers: tuple[str, str]
     """Of reasoning."""
 
-    def write(self, history: Sequence[Message], message: Message, prompt: str, notes: Counter[Note]) -> Answer | None:
+    def write(
+        self, history: Sequence[Message], message: Message, prompt: str, issues: Counter[DataIssue]
+    ) -> Answer | None:
         """None if the answer cannot be trained. `prompt` is the rendering of `history`."""
-        if message.tool_calls and not self.habits.keeps_calls:
-            notes[Note.LOST_CALLS] += 1
+        if message.tool_calls and not self.traits.keeps_calls:
+            issues[DataIssue.LOST_CALLS] += 1
             if not message.content.strip():
                 return None
             message = replace(message, tool_calls=())
@@ -38,18 +40,20 @@ class AnswerWriter:
             answer = None if turn is None else self._through_stop(turn, message)
             if answer is None:
                 continue
-            notes[Note.JOINED] += joined or attempt > 0
-            notes[Note.NO_STOP] += answer.stop is None
-            notes[Note.LOST_REASONING] += reasoning not in answer.text
-            notes[Note.OPEN_REASONING] += self._opens_reasoning(prompt) and self.markers[1] not in answer.text
-            notes[Note.EMPTY_ANSWER] += not (message.content.strip() or message.tool_calls or reasoning)
-            notes[Note.EARLY_STOP] += answer.stop is not None and answer.text.count(answer.stop) > 1
+            issues[DataIssue.JOINED] += joined or attempt > 0
+            issues[DataIssue.NO_STOP] += answer.stop is None
+            issues[DataIssue.LOST_REASONING] += reasoning not in answer.text
+            issues[DataIssue.OPEN_REASONING] += self._opens_reasoning(prompt) and self.markers[1] not in answer.text
+            issues[DataIssue.EMPTY_ANSWER] += not (message.content.strip() or message.tool_calls or reasoning)
+            issues[DataIssue.EARLY_STOP] += answer.stop is not None and answer.text.count(answer.stop) > 1
             if message.tool_calls and plain.content.strip() not in answer.text:
-                notes[Note.LOST_TEXT] += self._loses(context, plain, replace(plain, content=""))
+                issues[DataIssue.LOST_TEXT] += self._loses(context, plain, replace(plain, content=""))
             if len(message.tool_calls) > 1:
-                notes[Note.LOST_CALLS] += self._loses(context, plain, replace(plain, tool_calls=plain.tool_calls[:1]))
+                issues[DataIssue.LOST_CALLS] += self._loses(
+                    context, plain, replace(plain, tool_calls=plain.tool_calls[:1])
+                )
             return answer
-        notes[Note.UNRECONCILED] += 1
+        issues[DataIssue.UNRECONCILED] += 1
         return None
 
     def split_reasoning(self, message: Message) -> tuple[str, Message]:
@@ -64,7 +68,7 @@ class AnswerWriter:
         """The true context, then plainer ones, for a template that rewrites the history under a new answer."""
         yield history, prompt
         spoken = [self.split_reasoning(m)[1] if m.role == "assistant" else m for m in history if m.role != "system"]
-        for context in (spoken, [ASK]):
+        for context in (spoken, [FIRST_QUESTION]):
             try:
                 rendered = self.render(context, prompt=True)
             except BadRecord:
@@ -79,7 +83,7 @@ class AnswerWriter:
         if turn is not None and not (reasoning and self._spoils_reasoning(prompt, turn, message, reasoning)):
             return turn, False
         # The template's own spelling of a reasoning block, with this reasoning or none in it.
-        if self.render.shape.inline_reasoning is None:
+        if self.render.style.inline_reasoning is None:
             turn = self._after(prompt, context, replace(plain, reasoning=THOUGHT))
             if turn is not None and THOUGHT in turn and (reasoning or turn.lstrip().startswith(THOUGHT)):
                 return turn.replace(THOUGHT, reasoning), True
@@ -101,10 +105,10 @@ class AnswerWriter:
 
     def _plain_turn(self, context: Sequence[Message], prompt: str, plain: Message) -> str | None:
         """The turn without reasoning, after as much of the generation prompt as a finished turn begins with."""
-        turn, seam = self._after(prompt, context, plain), self.habits.last_turn
-        if turn is None and seam.opener and prompt.endswith(seam.opener):
-            turn = self._after(prompt.removesuffix(seam.opener), context, plain)
-            turn = None if turn is None else turn.removeprefix(seam.lead)
+        turn, divergence = self._after(prompt, context, plain), self.traits.last_turn
+        if turn is None and divergence.opener and prompt.endswith(divergence.opener):
+            turn = self._after(prompt.removesuffix(divergence.opener), context, plain)
+            turn = None if turn is None else turn.removeprefix(divergence.lead)
         if turn is None and self._opens_reasoning(prompt):
             turn = self._after(prompt[: prompt.rindex(self.markers[0])], context, plain)
         return turn
@@ -121,11 +125,11 @@ class AnswerWriter:
         return prompt.rstrip().endswith(self.markers[0])
 
     def _through_stop(self, turn: str, message: Message) -> Answer | None:
-        ending = self.habits.call_ending if message.tool_calls else self.habits.text_ending
+        ending = self.traits.call_ending if message.tool_calls else self.traits.text_ending
         if ending.stop is None:
             return Answer(turn, None)
         body = turn.removesuffix(ending.trailer)
-        for stop in (ending.stop, self.habits.text_ending.stop):
+        for stop in (ending.stop, self.traits.text_ending.stop):
             if stop and body.rstrip().endswith(stop):
                 return Answer(body.rstrip(), stop)
         if ending.missing:

@@ -12,9 +12,9 @@ from transformers import PreTrainedTokenizerBase
 from app.config import DatasetConfig, Rendering
 from app.data.chat.answers import Answer, AnswerWriter
 from app.data.chat.masking import Masker
-from app.data.chat.probe import Habits, study
+from app.data.chat.probe import TemplateTraits, probe_template
 from app.data.chat.template import Renderer, template_text
-from app.data.issues import Note
+from app.data.issues import DataIssue
 from app.data.record import Conversation, Message
 from app.data.sample import Draft, Sample
 from app.data.tokenize.encoder import Encoded, Encoder, Span
@@ -54,26 +54,26 @@ class ChatTokenizer:
         self, tokenizer: PreTrainedTokenizerBase, encoder: Encoder, config: DatasetConfig, stop_ids: Collection[int]
     ) -> None:
         self._tokenizer, self._encoder, self._config = tokenizer, encoder, config
-        self._known_stops = {text for text, identity in encoder.controls.items() if identity in stop_ids}
+        self._known_stops = {text for text, token_id in encoder.controls.items() if token_id in stop_ids}
         self._reasoning = (config.markers.reasoning[0], config.markers.reasoning[1])
-        self._habits: dict[tuple[bool, str], Habits] = {}
+        self._habits: dict[tuple[bool, str], TemplateTraits] = {}
 
-    def drafts(self, conversation: Conversation, notes: Counter[Note]) -> list[Draft]:
+    def drafts(self, conversation: Conversation, issues: Counter[DataIssue]) -> list[Draft]:
         messages, config = conversation.messages, self._config
         turns = [at for at, message in enumerate(messages) if message.role == "assistant"]
         turns = [at for at in (turns if config.train_on.history else turns[-1:]) if messages[at].trained]
         if turns and turns[0] == 0:
-            notes[Note.NO_CONTEXT] += 1
+            issues[DataIssue.NO_CONTEXT] += 1
             del turns[0]
         if not turns:
             return []
-        writer = self._writer(conversation, notes)
+        writer = self._writer(conversation, issues)
         masker = Masker(writer, config.train_on, config.markers, self._encoder.pattern)
         build = self._single if config.rendering is Rendering.single else self._per_answer
-        return [sample.draft() for sample in build(messages, turns, masker, notes)]
+        return [sample.draft() for sample in build(messages, turns, masker, issues)]
 
     def _per_answer(
-        self, messages: Sequence[Message], turns: list[int], masker: Masker, notes: Counter[Note]
+        self, messages: Sequence[Message], turns: list[int], masker: Masker, issues: Counter[DataIssue]
     ) -> list[_Growing]:
         """An answer joins the sample before it if its prompt's tokens begin with that sample's."""
         render = masker.writer.render
@@ -83,10 +83,10 @@ class ChatTokenizer:
         first_new = 0
         for at in turns:
             history, prompt = messages[:at], render.render(entries[:at], prompt=True)
-            answer = masker.writer.write(history, messages[at], prompt, notes)
+            answer = masker.writer.write(history, messages[at], prompt, issues)
             if answer is None:
                 continue
-            masker.note_lost_messages(history, first_new, prompt, notes)
+            masker.count_lost_messages(history, first_new, prompt, issues)
             context = self._encoder.encode(prompt, earlier=context)
             extends = bool(samples) and context.ids[: len(samples[-1].ids)] == samples[-1].ids
             if not extends:
@@ -98,21 +98,21 @@ class ChatTokenizer:
         return samples
 
     def _single(
-        self, messages: Sequence[Message], turns: list[int], masker: Masker, notes: Counter[Note]
+        self, messages: Sequence[Message], turns: list[int], masker: Masker, issues: Counter[DataIssue]
     ) -> list[_Growing]:
         """The last answer after its prompt, and the earlier ones as that prompt has them."""
         writer, (*earlier, last) = masker.writer, turns
         history = messages[:last]
         prompt = writer.render(history, prompt=True)
-        answer = writer.write(history, messages[last], prompt, notes)
+        answer = writer.write(history, messages[last], prompt, issues)
         if answer is None:
-            return self._single(messages, earlier, masker, notes) if earlier else []
+            return self._single(messages, earlier, masker, issues) if earlier else []
 
-        masker.note_lost_messages(history, 0, prompt, notes)
+        masker.count_lost_messages(history, 0, prompt, issues)
         sample, context = _Growing(), self._encoder.encode(prompt)
         shown, hidden = masker.in_prompt(history, [at for at in range(last) if at not in earlier], prompt, 0)
         for at in earlier:
-            if found := masker.earlier_answer(history, at, prompt, notes):
+            if found := masker.earlier_answer(history, at, prompt, issues):
                 start, old = found
                 span = (start, start + len(old.text))
                 shown.append(span)
@@ -135,13 +135,15 @@ class ChatTokenizer:
         hidden = masker.hidden_in_answer(history, message, prompt, answer)
         sample.add_answer(self._encoder.continuation(prompt, answer.text), hidden, answer.stop is not None)
 
-    def _writer(self, conversation: Conversation, notes: Counter[Note]) -> AnswerWriter:
+    def _writer(self, conversation: Conversation, issues: Counter[DataIssue]) -> AnswerWriter:
         variables = self._config.template_kwargs | conversation.template_kwargs
         render = Renderer(self._tokenizer, conversation.tools, variables)
         key = (bool(conversation.tools), json.dumps(variables, sort_keys=True, default=str))
         if key not in self._habits:
             source = template_text(self._tokenizer.chat_template)
-            self._habits[key] = study(render, self._encoder.pattern, self._known_stops, self._reasoning, source)
-        habits = self._habits[key]
-        notes[Note.LOST_TOOLS] += bool(conversation.tools) and not habits.keeps_tools
-        return AnswerWriter(replace(render, shape=habits.shape), habits, self._reasoning)
+            self._habits[key] = probe_template(
+                render, self._encoder.pattern, self._known_stops, self._reasoning, source
+            )
+        traits = self._habits[key]
+        issues[DataIssue.LOST_TOOLS] += bool(conversation.tools) and not traits.keeps_tools
+        return AnswerWriter(replace(render, style=traits.style), traits, self._reasoning)

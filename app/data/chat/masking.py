@@ -9,14 +9,19 @@ from dataclasses import dataclass, replace
 from app.config import Markers, TrainOn
 from app.data.chat.answers import Answer, AnswerWriter
 from app.data.chat.probe import shared_prefix
-from app.data.issues import Note
+from app.data.issues import DataIssue
 from app.data.record import Message
 from app.data.tokenize.encoder import BREAK, Span
 from app.data.tokenize.spans import blocks, changed, closed_blocks
 
 # Takes the place of a message's text. No record holds these characters, so no edge of it matches by chance.
 _STAND_IN = f"{BREAK}{BREAK}"
-_LOST = {"system": Note.LOST_SYSTEM, "developer": Note.LOST_SYSTEM, "user": Note.LOST_USER, "tool": Note.LOST_RESULTS}
+_LOST = {
+    "system": DataIssue.LOST_SYSTEM,
+    "developer": DataIssue.LOST_SYSTEM,
+    "user": DataIssue.LOST_USER,
+    "tool": DataIssue.LOST_RESULTS,
+}
 
 
 def inline_hidden(text: str, train_on: TrainOn, markers: Markers) -> list[Span]:
@@ -50,7 +55,7 @@ class Masker:
             hidden.append((0, self._reasoning_end(text, reasoning, text_of(plain))))  # the template's own markers
         if not self.train_on.tool_calls:
             calls = blocks(text, self.markers.tool_call)
-            if message.tool_calls and self.writer.habits.keeps_calls:
+            if message.tool_calls and self.writer.traits.keeps_calls:
                 other = text_of(replace(message, tool_calls=(), content=message.content or _STAND_IN))
                 start = min([shared_prefix(text, other, self.controls), *(start for start, _ in calls)])
                 # To the end, since what closes a call may look like what closes a text; or to a text that follows.
@@ -90,17 +95,17 @@ class Masker:
         return [changed(prompt, variant) for variant in variants], results
 
     def earlier_answer(
-        self, history: Sequence[Message], at: int, prompt: str, notes: Counter[Note]
+        self, history: Sequence[Message], at: int, prompt: str, issues: Counter[DataIssue]
     ) -> tuple[int, Answer] | None:
         """For `dataset.rendering=single`: where a prompt holds an earlier answer, and its text there."""
-        habits, message = self.writer.habits, history[at]
-        if message.tool_calls and not habits.keeps_calls:
-            notes[Note.LOST_CALLS] += 1
+        traits, message = self.writer.traits, history[at]
+        if message.tool_calls and not traits.keeps_calls:
+            issues[DataIssue.LOST_CALLS] += 1
             if not message.content.strip():
                 return None
         start = self._start_of_answer(history, at, prompt)
         if start is None:
-            notes[Note.UNRECONCILED] += 1
+            issues[DataIssue.UNRECONCILED] += 1
             return None
         # Nothing of the next message, least of all a tool's result, may be taken for this one's.
         limit = len(prompt)
@@ -108,18 +113,18 @@ class Masker:
             variant = self._prompt_with(history, at + 1, replace(history[at + 1], content=_STAND_IN))
             limit = changed(prompt, variant)[0]
         reasoning, plain = self.writer.split_reasoning(message)
-        last_words = message.tool_calls[-1].name if message.tool_calls and habits.keeps_calls else plain.content.strip()
+        last_words = message.tool_calls[-1].name if message.tool_calls and traits.keeps_calls else plain.content.strip()
         # Some templates close a turn's reasoning with the token that closes the turn.
         after = prompt.find(reasoning, start, limit) + len(reasoning) if reasoning in prompt[start:limit] else start
         after = max(prompt.find(last_words, after, limit), start)
-        stops = (habits.text_ending.stop, habits.call_ending.stop if message.tool_calls else habits.earlier_stop)
+        stops = (traits.text_ending.stop, traits.call_ending.stop if message.tool_calls else traits.earlier_stop)
         stop = next((token for token in self.controls.finditer(prompt, after, limit) if token[0] in stops), None)
         end = stop.end() if stop else after + len(last_words) * prompt.startswith(last_words, after)
         answer = Answer(prompt[start:end], stop[0] if stop else None)
-        notes[Note.NO_STOP] += stop is None
+        issues[DataIssue.NO_STOP] += stop is None
         if reasoning not in answer.text:
-            notes[Note.SINGLE_REASONING] += 1
-            notes[Note.SINGLE_CHARACTERS] += len(reasoning)
+            issues[DataIssue.SINGLE_REASONING] += 1
+            issues[DataIssue.SINGLE_CHARACTERS] += len(reasoning)
         return start, answer
 
     def _start_of_answer(self, history: Sequence[Message], at: int, prompt: str) -> int | None:
@@ -130,17 +135,19 @@ class Masker:
         for stand_in in (replace(history[at], content=_STAND_IN, reasoning=""), Message("assistant", _STAND_IN)):
             before, found, _ = self._prompt_with(history, at, stand_in).partition(_STAND_IN)
             if found:
-                return shared_prefix(prompt, before.removesuffix(self.writer.habits.earlier_turn.lead), self.controls)
+                return shared_prefix(prompt, before.removesuffix(self.writer.traits.earlier_turn.lead), self.controls)
         return None
 
-    def note_lost_messages(self, history: Sequence[Message], first_new: int, prompt: str, notes: Counter[Note]) -> None:
+    def count_lost_messages(
+        self, history: Sequence[Message], first_new: int, prompt: str, issues: Counter[DataIssue]
+    ) -> None:
         """Of the opening message and the new ones, those whose text makes no difference to the prompt."""
         for at in {0, *range(first_new, len(history))}:
             message = history[at]
-            note = _LOST.get(message.role)
-            if note is None or notes[note] or message.content.strip() in prompt:
+            issue = _LOST.get(message.role)
+            if issue is None or issues[issue] or message.content.strip() in prompt:
                 continue
-            notes[note] += self._prompt_with(history, at, replace(message, content=_STAND_IN)) == prompt
+            issues[issue] += self._prompt_with(history, at, replace(message, content=_STAND_IN)) == prompt
 
     def _prompt_with(self, history: Sequence[Message], at: int, message: Message) -> str:
         return self.writer.render([*history[:at], message, *history[at + 1 :]], prompt=True)

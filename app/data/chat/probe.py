@@ -6,14 +6,14 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from app.data.chat.template import NO_TEXT, Renderer, Shape
+from app.data.chat.template import NO_TEXT, MessageStyle, Renderer
 from app.data.record import BadRecord, Message, ToolCall
 
 # Words that no template holds and none alters.
 QUESTION, ANSWER, THOUGHT, FOLLOW_UP = "Zq1zq", "Zq2zq", "Zq3zq", "Zq4zq"
 _VALUE, _RESULT, _PURPOSE = "Zq5zq", "Zq6zq", "Zq7zq"
 
-ASK, ASK_AGAIN = Message("user", QUESTION), Message("user", FOLLOW_UP)
+FIRST_QUESTION, SECOND_QUESTION = Message("user", QUESTION), Message("user", FOLLOW_UP)
 _REPLY = Message("assistant", ANSWER)
 _CALL = Message("assistant", tool_calls=(ToolCall("probe", {"text": _VALUE}, "call00000"),))
 _CALL_RESULT = Message("tool", _RESULT, extra={"tool_call_id": "call00000", "name": "probe"})
@@ -32,7 +32,7 @@ class Ending:
 
 
 @dataclass(frozen=True)
-class Seam:
+class PromptDivergence:
     """Where a generation prompt and a rendered turn part ways."""
 
     opener: str = ""
@@ -42,30 +42,30 @@ class Seam:
 
 
 @dataclass(frozen=True)
-class Habits:
-    shape: Shape
+class TemplateTraits:
+    style: MessageStyle
     text_ending: Ending
     call_ending: Ending
-    last_turn: Seam
-    earlier_turn: Seam
+    last_turn: PromptDivergence
+    earlier_turn: PromptDivergence
     earlier_stop: str | None
     """The token that closes an answer once another message follows it."""
     keeps_tools: bool
     keeps_calls: bool
 
 
-def study(
+def probe_template(
     render: Renderer, controls: re.Pattern[str], stops: Collection[str], markers: tuple[str, str], source: str
-) -> Habits:
+) -> TemplateTraits:
     """`stops` are the tokens that the model is known to stop on; `markers` enclose reasoning."""
     render = replace(render, tools=[_TOOL] if render.tools else [])
-    render = replace(render, shape=_shape(render, markers, source))
-    prompt, last = render([ASK], prompt=True), render([ASK, _REPLY])
-    earlier = _attempt(render, [ASK, _REPLY, ASK_AGAIN], prompt=True)
+    render = replace(render, style=_message_style(render, markers, source))
+    prompt, last = render([FIRST_QUESTION], prompt=True), render([FIRST_QUESTION, _REPLY])
+    earlier = _attempt(render, [FIRST_QUESTION, _REPLY, SECOND_QUESTION], prompt=True)
     if ANSWER not in last:
         raise BadRecord("the chat template does not write an assistant's `content`")
-    called = _attempt(render, [ASK, _CALL])
-    answered = _attempt(render, [ASK, _CALL, _CALL_RESULT], prompt=True)
+    called = _attempt(render, [FIRST_QUESTION, _CALL])
+    answered = _attempt(render, [FIRST_QUESTION, _CALL, _CALL_RESULT], prompt=True)
 
     text_ending = _text_ending(
         _between(last, ANSWER), _between(earlier, ANSWER, FOLLOW_UP), _between(prompt, QUESTION), controls, stops
@@ -75,12 +75,12 @@ def study(
         followed = _between(answered, _VALUE, _RESULT)
         call_ending = _call_ending(_between(called, _VALUE), followed, text_ending, controls)
     closers = controls.findall(_between(earlier, ANSWER, FOLLOW_UP))
-    return Habits(
-        shape=render.shape,
+    return TemplateTraits(
+        style=render.style,
         text_ending=text_ending,
         call_ending=call_ending,
-        last_turn=_seam(prompt, last, controls),
-        earlier_turn=_seam(prompt, earlier, controls),
+        last_turn=_divergence(prompt, last, controls),
+        earlier_turn=_divergence(prompt, earlier, controls),
         earlier_stop=closers[0] if closers and text_ending.stop not in closers else text_ending.stop,
         keeps_tools=_PURPOSE in prompt,
         keeps_calls=not called or _VALUE in called,  # a template that refuses calls loses nothing silently
@@ -99,25 +99,27 @@ def _between(text: str, after: str, before: str | None = None) -> str:
     return rest if before is None else rest.partition(before)[0]
 
 
-def _shape(render: Renderer, markers: tuple[str, str], source: str) -> Shape:
-    def shaped(shape: Shape, *messages: Message) -> str:
-        return _attempt(replace(render, shape=shape), [ASK, *messages])
+def _message_style(render: Renderer, markers: tuple[str, str], source: str) -> MessageStyle:
+    def styled(style: MessageStyle, *messages: Message) -> str:
+        return _attempt(replace(render, style=style), [FIRST_QUESTION, *messages])
 
-    bare = Shape(bare_tools=True)
-    shape = bare if render.tools and _PURPOSE not in shaped(Shape()) and _PURPOSE in shaped(bare) else Shape()
+    bare = MessageStyle(bare_tools=True)
+    style = (
+        bare if render.tools and _PURPOSE not in styled(MessageStyle()) and _PURPOSE in styled(bare) else MessageStyle()
+    )
     for as_json, empty in itertools.product((False, True), NO_TEXT):
-        candidate = replace(shape, arguments_as_json=as_json, no_text=empty)
-        text = shaped(candidate, _CALL)
+        candidate = replace(style, arguments_as_json=as_json, no_text=empty)
+        text = styled(candidate, _CALL)
         # A template that wants a JSON string prints an object in Python's spelling.
         if _VALUE in text and str(_CALL.tool_calls[0].arguments) not in text:
-            shape = candidate
+            style = candidate
             break
-    parts = replace(shape, results_as_parts=True)
-    if _RESULT not in shaped(shape, _CALL, _CALL_RESULT) and _RESULT in shaped(parts, _CALL, _CALL_RESULT):
-        shape = parts
-    has_field = any(THOUGHT in shaped(shape, replace(turn, reasoning=THOUGHT)) for turn in (_REPLY, _CALL))
-    writes_block = markers[1] in _between(shaped(shape, _REPLY), QUESTION)
-    return shape if has_field or writes_block or markers[0] not in source else replace(shape, inline_reasoning=markers)
+    parts = replace(style, results_as_parts=True)
+    if _RESULT not in styled(style, _CALL, _CALL_RESULT) and _RESULT in styled(parts, _CALL, _CALL_RESULT):
+        style = parts
+    has_field = any(THOUGHT in styled(style, replace(turn, reasoning=THOUGHT)) for turn in (_REPLY, _CALL))
+    writes_block = markers[1] in _between(styled(style, _REPLY), QUESTION)
+    return style if has_field or writes_block or markers[0] not in source else replace(style, inline_reasoning=markers)
 
 
 def _text_ending(
@@ -155,10 +157,10 @@ def _call_ending(last: str, followed: str, text: Ending, controls: re.Pattern[st
     return Ending(written[-1], trailer=last.rpartition(written[-1])[2]) if written else text
 
 
-def _seam(prompt: str, rendered: str, controls: re.Pattern[str]) -> Seam:
+def _divergence(prompt: str, rendered: str, controls: re.Pattern[str]) -> PromptDivergence:
     prompt, turn = _between(prompt, QUESTION), _between(rendered, QUESTION, ANSWER)
     common = shared_prefix(prompt, turn, controls)
-    return Seam(prompt[common:], turn[common:])
+    return PromptDivergence(prompt[common:], turn[common:])
 
 
 def shared_prefix(one: str, other: str, controls: re.Pattern[str]) -> int:

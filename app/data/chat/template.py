@@ -56,7 +56,7 @@ def _is_jinja(text: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Shape:
+class MessageStyle:
     """How a template wants tools, calls and reasoning handed to it."""
 
     arguments_as_json: bool = False
@@ -76,7 +76,7 @@ class Renderer:
     tokenizer: PreTrainedTokenizerBase
     tools: Sequence[dict[str, Any]] = ()
     variables: dict[str, Any] = field(default_factory=dict)
-    shape: Shape = Shape()
+    style: MessageStyle = MessageStyle()
 
     def __call__(self, messages: Sequence[Message], prompt: bool = False) -> str:
         """`prompt` adds the generation prompt."""
@@ -90,7 +90,7 @@ class Renderer:
             )
         if reserved := _RESERVED & set(self.variables):
             raise BadRecord(f"template_kwargs cannot set `{min(reserved)}`")
-        tools = [tool.get("function", tool) if self.shape.bare_tools else tool for tool in self.tools]
+        tools = [tool.get("function", tool) if self.style.bare_tools else tool for tool in self.tools]
         try:
             text: str = self.tokenizer.apply_chat_template(
                 entries, tools=tools or None, add_generation_prompt=prompt, tokenize=False, **self.variables
@@ -105,19 +105,19 @@ class Renderer:
 
     def entry(self, message: Message) -> dict[str, Any]:
         entry: dict[str, Any] = {"role": message.role, "content": message.content, **message.extra}
-        if message.reasoning and self.shape.inline_reasoning:
-            opening, closing = self.shape.inline_reasoning
+        if message.reasoning and self.style.inline_reasoning:
+            opening, closing = self.style.inline_reasoning
             entry["content"] = f"{opening}\n{message.reasoning.strip()}\n{closing}\n\n{message.content}"
         elif message.reasoning:
             entry |= dict.fromkeys(("reasoning_content", "thinking", "reasoning"), message.reasoning)
-        if message.role == "tool" and self.shape.results_as_parts:
+        if message.role == "tool" and self.style.results_as_parts:
             entry["content"] = [{"type": "text", "text": message.content}]
         if message.tool_calls:
             entry["tool_calls"] = [self._call(call) for call in message.tool_calls]
-            entry["content"] = entry["content"] or self.shape.no_text
+            entry["content"] = entry["content"] or self.style.no_text
         return entry
 
     def _call(self, call: ToolCall) -> dict[str, Any]:
-        as_json = self.shape.arguments_as_json
+        as_json = self.style.arguments_as_json
         arguments = json.dumps(call.arguments, ensure_ascii=False) if as_json else call.arguments
         return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}

@@ -139,6 +139,6 @@ def _calls(value: Any) -> tuple[ToolCall, ...]:
         arguments = as_structure(get(function, "arguments", "parameters"), f"the argument list of {name}")
         if not isinstance(arguments, dict | None):
             raise BadRecord(f"the arguments of {name} should be an object, and are {describe(arguments)}")
-        identity = get(call, "id")
-        calls.append(ToolCall(name, arguments or {}, None if identity is None else as_text(identity, "a call's id")))
+        call_id = get(call, "id")
+        calls.append(ToolCall(name, arguments or {}, None if call_id is None else as_text(call_id, "a call's id")))
     return tuple(calls)

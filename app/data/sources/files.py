@@ -27,7 +27,7 @@ _SPACE = re.compile(r"\s*")
 _CELL_NAME = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 
 
-class Mark(NamedTuple):
+class FilePosition(NamedTuple):
     """A place in a file, between two rows."""
 
     rows: int = 0
@@ -47,12 +47,14 @@ def file_format(name: str) -> str | None:
 
 def read_rows(path: Path, name: str, delimiter: str | None) -> Iterator[Row]:
     """`name` is what the user calls the file, and says its format."""
-    return (row for row, _ in read_marked(str(path), name, delimiter, None))
+    return (row for row, _ in read_from(str(path), name, delimiter, None))
 
 
-def read_marked(location: str, name: str, delimiter: str | None, start: Mark | None) -> Iterator[tuple[Row, Mark]]:
+def read_from(
+    location: str, name: str, delimiter: str | None, start: FilePosition | None
+) -> Iterator[tuple[Row, FilePosition]]:
     """The rows of a path or URL after `start`, each with the mark after it. Without a start, marks have no offset."""
-    suffix, at = file_format(name), start or Mark()
+    suffix, at = file_format(name), start or FilePosition()
     if suffix is None:
         known = ", ".join((*FORMATS, *PLAIN_TEXT))
         raise UserError(f"{name}: unknown file type. Known are {known}, and .gz of the text ones.")
@@ -61,7 +63,7 @@ def read_marked(location: str, name: str, delimiter: str | None, start: Mark | N
     try:
         with fsspec.open(location) if "://" in location else open(location, "rb") as raw:
             if suffix == ".parquet":
-                yield from ((row, Mark(row.line)) for row in _parquet(raw, at.rows))
+                yield from ((row, FilePosition(row.line)) for row in _parquet(raw, at.rows))
                 return
             file = io.TextIOWrapper(gzip.GzipFile(fileobj=raw) if name.lower().endswith(".gz") else raw, "utf-8-sig")
             if suffix in _DELIMITERS or suffix == ".json":
@@ -70,13 +72,15 @@ def read_marked(location: str, name: str, delimiter: str | None, start: Mark | N
                     if suffix == ".json"
                     else _delimited(file, name, delimiter or _DELIMITERS[suffix])
                 )
-                yield from itertools.islice(((row, Mark(count)) for count, row in enumerate(rows, 1)), at.rows, None)
+                yield from itertools.islice(
+                    ((row, FilePosition(count)) for count, row in enumerate(rows, 1)), at.rows, None
+                )
                 return
             if at.offset:
                 file.seek(at.offset)
             lines = _blocks(file, at.line) if suffix in PLAIN_TEXT else _json_lines(file, name, at.line)
             for count, (row, line) in enumerate(lines, start=at.rows + 1):
-                yield row, Mark(count, line, 0 if start is None else file.tell())
+                yield row, FilePosition(count, line, 0 if start is None else file.tell())
     except UnicodeDecodeError as error:
         byte = error.object[error.start]
         raise UserError(f"{name} is not UTF-8 text (it has the byte 0x{byte:02x}). Save it as UTF-8.") from None

@@ -23,7 +23,7 @@ _SAMPLES = Path(__file__).parents[2] / "samples"
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|valid|validation|val|eval|dev)(?![a-z])")
 
-Places = NDArray[np.int64]
+Indices = NDArray[np.int64]
 
 
 class Source(Protocol):
@@ -36,7 +36,7 @@ class Source(Protocol):
 
     def count(self) -> int: ...
 
-    def rows(self, places: Places | None = None) -> Iterator[tuple[int, Row]]:
+    def rows(self, indices: Indices | None = None) -> Iterator[tuple[int, Row]]:
         """The rows at ascending 0-based places (or all), each with its file's place in `names`."""
 
 
@@ -59,14 +59,14 @@ class Files:
     def count(self) -> int:
         return sum(1 for _ in self.rows())
 
-    def rows(self, places: Places | None = None) -> Iterator[tuple[int, Row]]:
+    def rows(self, indices: Indices | None = None) -> Iterator[tuple[int, Row]]:
         files = enumerate(zip(self.paths, self.names, strict=True))
         rows = ((index, row) for index, file in files for row in read_rows(*file, self.delimiter))
-        if places is None:
+        if indices is None:
             yield from rows
             return
         numbered = enumerate(rows)
-        for wanted in places:
+        for wanted in indices:
             yield next(row for place, row in numbered if place == wanted)
 
 
@@ -84,10 +84,10 @@ class Table:
     def count(self) -> int:
         return len(self.table)
 
-    def rows(self, places: Places | None = None) -> Iterator[tuple[int, Row]]:
-        places = np.arange(len(self.table)) if places is None else places
-        for start in range(0, len(places), 1024):
-            chunk = places[start : start + 1024].tolist()
+    def rows(self, indices: Indices | None = None) -> Iterator[tuple[int, Row]]:
+        indices = np.arange(len(self.table)) if indices is None else indices
+        for start in range(0, len(indices), 1024):
+            chunk = indices[start : start + 1024].tolist()
             for place, row in zip(chunk, self.table.with_format("arrow")[chunk].to_pylist(), strict=True):
                 yield 0, table_row(place + 1, row)
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from app.config import DatasetConfig
-from app.data.sources.files import Mark, read_marked
-from app.data.sources.locate import Places, list_files
+from app.data.sources.files import FilePosition, read_from
+from app.data.sources.locate import Indices, list_files
 from app.data.sources.rows import Row
 from app.messages import UserError, warn
 
@@ -29,9 +29,9 @@ class Shard:
     id: str
     """Stays the same when the source moves, and when another shard is lost."""
 
-    def rows(self, config: DatasetConfig, start: Mark | None = None) -> Iterator[tuple[Row, Mark]]:
+    def rows(self, config: DatasetConfig, start: FilePosition | None = None) -> Iterator[tuple[Row, FilePosition]]:
         """Each with the mark after it."""
-        return read_marked(self.location, self.location, config.delimiter, start or Mark())
+        return read_from(self.location, self.location, config.delimiter, start or FilePosition())
 
 
 def list_shards(config: DatasetConfig, split: str) -> list[Shard]:
@@ -40,9 +40,9 @@ def list_shards(config: DatasetConfig, split: str) -> list[Shard]:
     folder = os.path.commonprefix([location.rpartition("/")[0] + "/" for location in locations]).rpartition("/")[0]
     shards, seen = [], Counter[str]()
     for location in locations:
-        identity = location if "://" in location else _identify(Path(location))
-        shards.append(Shard(location, location.removeprefix(folder), identity + "'" * seen[identity]))
-        seen[identity] += 1
+        shard_id = location if "://" in location else _identify(Path(location))
+        shards.append(Shard(location, location.removeprefix(folder), shard_id + "'" * seen[shard_id]))
+        seen[shard_id] += 1
     return shards
 
 
@@ -72,7 +72,7 @@ def _require_numbered(locations: Sequence[str], skip: bool) -> None:
 
 
 @dataclass(frozen=True)
-class Head:
+class FirstRows:
     """The first rows of some shards as a source of their own, which reads no further."""
 
     shards: Sequence[Shard]
@@ -92,8 +92,8 @@ class Head:
     def count(self) -> int:
         return sum(1 for _ in self.rows())
 
-    def rows(self, places: Places | None = None) -> Iterator[tuple[int, Row]]:
+    def rows(self, indices: Indices | None = None) -> Iterator[tuple[int, Row]]:
         rows = ((index, row) for index, shard in enumerate(self.shards) for row, _ in shard.rows(self.config))
-        wanted = None if places is None else set(places.tolist())
+        wanted = None if indices is None else set(indices.tolist())
         numbered = enumerate(itertools.islice(rows, self.limit))
         return (row for place, row in numbered if wanted is None or place in wanted)

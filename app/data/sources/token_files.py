@@ -57,11 +57,11 @@ class TokenFiles:
     def count(self) -> int:
         return sum(len(bounds) - 1 for bounds in self.bounds)
 
-    def rows(self, places: NDArray[np.int64] | None = None) -> Iterator[tuple[int, Row]]:
-        places, first = np.arange(self.count()) if places is None else places, 0
+    def rows(self, indices: NDArray[np.int64] | None = None) -> Iterator[tuple[int, Row]]:
+        indices, first = np.arange(self.count()) if indices is None else indices, 0
         for index, (file, bounds) in enumerate(zip(self.files, self.bounds, strict=True)):
-            tokens, (start, end) = file.map(), np.searchsorted(places, [first, first + len(bounds) - 1])
-            for at in places[start:end] - first:
+            tokens, (start, end) = file.map(), np.searchsorted(indices, [first, first + len(bounds) - 1])
+            for at in indices[start:end] - first:
                 yield index, Row(int(at) + 1, {"input_ids": np.array(tokens[bounds[at] : bounds[at + 1]])})
             first += len(bounds) - 1
 

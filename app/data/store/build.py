@@ -14,12 +14,12 @@ from tqdm import tqdm
 
 from app.config import DatasetConfig
 from app.config.splits import Split
-from app.data.issues import Note, Tally
+from app.data.issues import DataIssue, IssueCounts
 from app.data.record import BadRecord
 from app.data.row_tokenizer import RowTokenizer
 from app.data.sample import Sample
 from app.data.sources.filters import RowFilter
-from app.data.sources.locate import Places, Source
+from app.data.sources.locate import Indices, Source
 from app.data.sources.rows import Row
 from app.data.store.token_store import Chunk
 from app.data.tokenize.documents import Ids, cut_rows, plain_sample
@@ -66,12 +66,12 @@ class RowWorker:
     skip_bad_records: bool
 
     def __call__(self, rows: Sequence[Placed]) -> Chunk:
-        notes = Chunk()
-        entries = [entry for row in rows for entry in self.entries(row, notes)]
-        return replace(notes, arrays=chunk_of(entries).arrays)
+        issues = Chunk()
+        entries = [entry for row in rows for entry in self.entries(row, issues)]
+        return replace(issues, arrays=chunk_of(entries).arrays)
 
-    def entries(self, placed: Placed, notes: Chunk) -> list[Entry]:
-        """What is left out, and the stop tokens, go to `notes`."""
+    def entries(self, placed: Placed, issues: Chunk) -> list[Entry]:
+        """What is left out, and the stop tokens, go to `issues`."""
         place, rank, (file, row) = placed
         origin = f"{self.names[file]}:{row.line}"
         try:
@@ -79,41 +79,41 @@ class RowWorker:
         except TooLong as error:
             raise UserError(f"{origin}: {error}.") from None
         except BadRecord as error:
-            _bad(origin, error, self.skip_bad_records, notes.tally)
+            _bad(origin, error, self.skip_bad_records, issues.issue_counts)
             return []
-        for note, count in result.notes.items():
-            notes.tally.add(note.name, count, origin)
-        notes.stop_ids |= result.stop_ids if result.samples else set()
+        for issue, count in result.issues.items():
+            issues.issue_counts.add(issue.name, count, origin)
+        issues.stop_ids |= result.stop_ids if result.samples else set()
         records = [[sample] for sample in result.samples] if result.pieces else [result.samples]
         return [Entry(samples, place, rank, file, row.line) for samples in records if samples]
 
 
-def keeps(rule: RowFilter, row: Row, name: str, skip_bad_records: bool, tally: Tally) -> bool:
+def keeps(rule: RowFilter, row: Row, name: str, skip_bad_records: bool, issue_counts: IssueCounts) -> bool:
     try:
         kept = rule.keeps(row.fields())
     except BadRecord as error:
-        _bad(f"{name}:{row.line}", error, skip_bad_records, tally)
+        _bad(f"{name}:{row.line}", error, skip_bad_records, issue_counts)
         return False
-    tally.add(Note.FILTERED.name, not kept, f"{name}:{row.line}")
+    issue_counts.add(DataIssue.FILTERED.name, not kept, f"{name}:{row.line}")
     return kept
 
 
-def choose(source: Source, config: DatasetConfig, tally: Tally) -> Places:
+def choose(source: Source, config: DatasetConfig, issue_counts: IssueCounts) -> Indices:
     """The places of a split's rows, in its order."""
-    kept = np.arange(source.count()) if config.filter is None else _filter(source, config, tally)
+    kept = np.arange(source.count()) if config.filter is None else _filter(source, config, issue_counts)
     chosen = kept[Split.parse(config.split).select(len(kept), config.shuffle_seed)]
     if not len(chosen):
         left = f"{len(kept):,} records" + " that pass dataset.filter" * bool(config.filter)
         raise UserError(f"The split {config.split} of {config.path} is empty: there are {left}.")
-    tally.add(Note.CAPPED.name, len(chosen) - len(chosen[: config.max_records]))
+    issue_counts.add(DataIssue.CAPPED.name, len(chosen) - len(chosen[: config.max_records]))
     return chosen[: config.max_records]
 
 
 def build_chunks(source: Source, config: DatasetConfig, tokenize: RowTokenizer) -> Iterator[Chunk]:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would fight the workers for cores
-    tally = Tally()
-    chosen = choose(source, config, tally)
-    yield Chunk(tally=tally)
+    issue_counts = IssueCounts()
+    chosen = choose(source, config, issue_counts)
+    yield Chunk(issue_counts=issue_counts)
 
     ranks = np.argsort(chosen)
     rows = zip(map(int, chosen[ranks]), map(int, ranks), source.rows(chosen[ranks]), strict=True)
@@ -126,45 +126,45 @@ def build_chunks(source: Source, config: DatasetConfig, tokenize: RowTokenizer) 
         yield from _joined(chunks, config.max_length, source.names) if config.concatenate else chunks
 
 
-def joined_entry(ids: Ids, first: Entry, names: Sequence[str], tally: Tally) -> Entry | None:
+def joined_entry(ids: Ids, first: Entry, names: Sequence[str], issue_counts: IssueCounts) -> Entry | None:
     """A row of joined documents is known by the one in which it begins."""
-    tally.add(Note.LONE_TOKEN.name, len(ids) < 2, f"{names[first.file]}:{first.line}")
+    issue_counts.add(DataIssue.LONE_TOKEN.name, len(ids) < 2, f"{names[first.file]}:{first.line}")
     return replace(first, samples=[plain_sample(ids)]) if len(ids) > 1 else None
 
 
 def _joined(chunks: Iterable[Chunk], length: int, names: Sequence[str]) -> Iterator[Chunk]:
     """In the source's order."""
-    notes = Chunk()
+    issues = Chunk()
 
     def documents() -> Iterator[tuple[Ids, Entry]]:
         for chunk in chunks:
-            notes.tally.merge(chunk.tally)
-            notes.stop_ids |= chunk.stop_ids
+            issues.issue_counts.merge(chunk.issue_counts)
+            issues.stop_ids |= chunk.stop_ids
             if arrays := chunk.arrays:
                 origins = zip(*(arrays[name].tolist() for name in ("places", "ranks", "files", "lines")), strict=True)
                 pieces = np.split(arrays["tokens"], arrays["lengths"].cumsum()[:-1])
                 yield from zip(pieces, (Entry((), *origin) for origin in origins), strict=True)
 
     for rank, row in enumerate(cut_rows(documents(), length)):
-        if entry := joined_entry(row.ids, replace(row.first, rank=rank), names, notes.tally):
+        if entry := joined_entry(row.ids, replace(row.first, rank=rank), names, issues.issue_counts):
             yield chunk_of([entry])
-    yield notes
+    yield issues
 
 
-def _filter(source: Source, config: DatasetConfig, tally: Tally) -> Places:
+def _filter(source: Source, config: DatasetConfig, issue_counts: IssueCounts) -> Indices:
     rule = RowFilter(config.filter or "")
     kept = bytearray(
-        keeps(rule, row, source.names[file], config.skip_bad_records, tally) for file, row in source.rows()
+        keeps(rule, row, source.names[file], config.skip_bad_records, issue_counts) for file, row in source.rows()
     )
     rule.require_columns()
     return np.flatnonzero(kept)
 
 
-def _bad(origin: str, error: BadRecord, skip: bool, tally: Tally) -> None:
+def _bad(origin: str, error: BadRecord, skip: bool, issue_counts: IssueCounts) -> None:
     if not skip:
         problem = f"{origin}: {str(error).rstrip('.')}."
         raise UserError(f"{problem}\nTo skip bad records, add dataset.skip_bad_records=true.") from None
-    tally.add(Note.BAD_RECORD.name, 1, f"{origin}: {error}")
+    issue_counts.add(DataIssue.BAD_RECORD.name, 1, f"{origin}: {error}")
 
 
 def _map(worker: RowWorker, batches: Iterable[list[Placed]], workers: int) -> Iterator[Chunk]:

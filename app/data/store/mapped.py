@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from app.config import DatasetConfig, Overlong
-from app.data.issues import Note, Tally
+from app.data.issues import DataIssue, IssueCounts
 from app.data.sources.token_files import TokenFile, TokenFiles
 from app.data.store.build import choose
 from app.data.store.token_store import Chunk
@@ -19,18 +19,18 @@ _SCANNED_TOKENS = 2**24
 def map_chunks(source: TokenFiles, config: DatasetConfig, vocabulary: int, eos: int | None) -> Iterator[Chunk]:
     if config.filter is not None:
         raise UserError("Files of tokens have no columns to filter by. Add dataset.filter=null.")
-    tally = Tally()
-    chosen = choose(source, config, tally)
+    issue_counts = IssueCounts()
+    chosen = choose(source, config, issue_counts)
     ranks = np.full(source.count(), -1)
     ranks[chosen] = np.arange(len(chosen))
-    yield Chunk(tally=tally, stop_ids=set() if eos is None else {eos})
+    yield Chunk(issue_counts=issue_counts, stop_ids=set() if eos is None else {eos})
 
     first_document = first_token = 0
     for index, (file, bounds, name) in enumerate(zip(source.files, source.bounds, source.names, strict=True)):
         largest, digest = _scan(file, bounds, name, vocabulary)
         chunk = Chunk(mapped=[file], largest_id=largest, digest=digest)
         documents = np.flatnonzero(ranks[first_document : first_document + len(bounds) - 1] >= 0)
-        documents, starts, lengths = _pieces(documents, bounds, name, config, chunk.tally)
+        documents, starts, lengths = _pieces(documents, bounds, name, config, chunk.issue_counts)
         chunk.arrays = {
             "starts": first_token + starts,
             "lengths": lengths,
@@ -63,13 +63,13 @@ def _scan(file: TokenFile, bounds: NDArray[np.int64], name: str, vocabulary: int
 
 
 def _pieces(
-    documents: NDArray[np.int64], bounds: NDArray[np.int64], name: str, config: DatasetConfig, tally: Tally
+    documents: NDArray[np.int64], bounds: NDArray[np.int64], name: str, config: DatasetConfig, issue_counts: IssueCounts
 ) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
     """Each sample's document, start and length."""
     limit, starts, lengths = config.max_length, bounds[documents], np.diff(bounds)[documents]
 
-    def note(kind: Note, which: NDArray[np.bool_]) -> None:
-        tally.add(kind.name, int(which.sum()), *(f"{name}:{at + 1}" for at in documents[which][:3]))
+    def note(kind: DataIssue, which: NDArray[np.bool_]) -> None:
+        issue_counts.add(kind.name, int(which.sum()), *(f"{name}:{at + 1}" for at in documents[which][:3]))
 
     if config.concatenate and len(documents):
         # Neighbours in the file make one run, which is then cut as a long document is.
@@ -81,7 +81,12 @@ def _pieces(
                 f"{name}:{documents[long][0] + 1}: the document has {lengths[long][0]:,} tokens, over "
                 f"dataset.max_length={limit}. Raise that, or add dataset.overlong=split."
             )
-        note({Overlong.split: Note.SPLIT, Overlong.drop: Note.TOO_LONG}.get(config.overlong, Note.TRUNCATED), long)
+        note(
+            {Overlong.split: DataIssue.SPLIT, Overlong.drop: DataIssue.TOO_LONG}.get(
+                config.overlong, DataIssue.TRUNCATED
+            ),
+            long,
+        )
         if config.overlong is Overlong.drop:
             documents, starts, lengths = documents[~long], starts[~long], lengths[~long]
         elif config.overlong is not Overlong.split:
@@ -97,6 +102,6 @@ def _pieces(
     elif limit > 2:
         alone = np.flatnonzero((lengths == 1) & (offsets > 0))  # a last token takes the one before it along
         lengths[alone - 1], starts[alone], lengths[alone] = limit - 1, starts[alone] - 1, 2
-    note(Note.NO_ANSWER, (lengths < 2) & (offsets == 0))
-    note(Note.LONE_TOKEN, (lengths < 2) & (offsets > 0))
+    note(DataIssue.NO_ANSWER, (lengths < 2) & (offsets == 0))
+    note(DataIssue.LONE_TOKEN, (lengths < 2) & (offsets > 0))
     return documents[lengths > 1], starts[lengths > 1], lengths[lengths > 1]

@@ -16,7 +16,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
-from app.data.issues import Tally
+from app.data.issues import IssueCounts
 from app.data.sample import Sample
 from app.data.sources.token_files import TokenFile
 from app.data.tokenize.documents import plain_sample
@@ -46,7 +46,7 @@ class Chunk:
     """Some records' part of a store."""
 
     arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
-    tally: Tally = field(default_factory=Tally)
+    issue_counts: IssueCounts = field(default_factory=IssueCounts)
     stop_ids: set[int] = field(default_factory=set)
     # For tokens that stay in their own file.
     mapped: list[TokenFile] = field(default_factory=list)
@@ -57,7 +57,7 @@ class Chunk:
 class Store:
     def __init__(self, whole: Chunk, folder: Path | None = None) -> None:
         self.folder, self._whole = folder, whole
-        self.arrays, self.tally, self.stop_ids = whole.arrays, whole.tally, sorted(whole.stop_ids)
+        self.arrays, self.issue_counts, self.stop_ids = whole.arrays, whole.issue_counts, sorted(whole.stop_ids)
         self.largest_id, self.digest = whole.largest_id, whole.digest
         self._files = [file.map() for file in whole.mapped]
         self._firsts = [0, *itertools.accumulate(file.count for file in whole.mapped)]
@@ -72,7 +72,9 @@ class Store:
             for name, dtype in ARRAYS.items()
         }
         mapped = [TokenFile(**file) for file in meta["mapped"]]
-        whole = Chunk(arrays, Tally(**meta["tally"]), set(meta["stop_ids"]), mapped, meta["largest_id"], meta["digest"])
+        whole = Chunk(
+            arrays, IssueCounts(**meta["tally"]), set(meta["stop_ids"]), mapped, meta["largest_id"], meta["digest"]
+        )
         return cls(whole, folder)
 
     @classmethod
@@ -149,7 +151,7 @@ def _publish(folder: Path, chunks: Iterable[Chunk]) -> Store:
                     sizes[name] += len(values)
                     if name == "tokens":
                         largest_id = int(values.max(initial=largest_id))
-                whole.tally.merge(chunk.tally)
+                whole.issue_counts.merge(chunk.issue_counts)
                 whole.stop_ids |= chunk.stop_ids
                 whole.mapped += chunk.mapped
                 largest_id = max(largest_id, chunk.largest_id)
@@ -160,7 +162,7 @@ def _publish(folder: Path, chunks: Iterable[Chunk]) -> Store:
                 os.fsync(file.fileno())
         meta = {
             "sizes": sizes,
-            "tally": asdict(whole.tally),
+            "tally": asdict(whole.issue_counts),
             "stop_ids": sorted(whole.stop_ids),
             "largest_id": largest_id,
             "mapped": [asdict(file) for file in whole.mapped],

@@ -39,8 +39,8 @@ class Encoder:
         markers = set(markers)
         # Not every token that structures a chat is flagged as special; nor is every added token structure.
         self.controls: dict[str, int] = {
-            token.content: identity
-            for identity, token in tokenizer.added_tokens_decoder.items()
+            token.content: token_id
+            for token_id, token in tokenizer.added_tokens_decoder.items()
             if len(token.content.strip()) > 1
             and (
                 token.special
@@ -78,8 +78,8 @@ class Encoder:
         ids = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
         encoded = Encoded(text, ids, lambda: tokenizer.encode(text, add_special_tokens=False).offsets)
         if BREAK in text:
-            for identity, (start, end) in zip(encoded.ids, encoded.spans, strict=True):
-                if identity in self.control_ids and identity != self._unknown_id and BREAK in text[start:end]:
+            for token_id, (start, end) in zip(encoded.ids, encoded.spans, strict=True):
+                if token_id in self.control_ids and token_id != self._unknown_id and BREAK in text[start:end]:
                     raise BadRecord(
                         f"the tokenizer cannot spell {text[start:end].replace(BREAK, '')} as plain text. "
                         "If the token is meant, add dataset.parse_special_tokens=true"

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 
 from app.config import Overlong
-from app.data.issues import Note
+from app.data.issues import DataIssue
 from app.data.sample import Draft, Sample
 
 
@@ -14,7 +14,7 @@ class TooLong(Exception):
     """Under `overlong=error`. Not a bad record, so `skip_bad_records` does not hide it."""
 
 
-def fit(draft: Draft, limit: int, rule: Overlong, control_ids: Collection[int], notes: Counter[Note]) -> Sample:
+def fit(draft: Draft, limit: int, rule: Overlong, control_ids: Collection[int], issues: Counter[DataIssue]) -> Sample:
     """A cut answer is never given a stop token: the model would learn to stop in mid-sentence."""
     sample = draft.sample
     if len(sample) <= limit:
@@ -25,13 +25,13 @@ def fit(draft: Draft, limit: int, rule: Overlong, control_ids: Collection[int], 
             "Raise that, or add dataset.overlong=drop or truncate"
         )
     if rule in (Overlong.drop, Overlong.split):  # a conversation is not split
-        notes[Note.TURN_TOO_LONG] += sum(end > limit for end in draft.answer_ends)
+        issues[DataIssue.TURN_TOO_LONG] += sum(end > limit for end in draft.answer_ends)
         kept = np.arange(max((end for end in draft.answer_ends if end <= limit), default=0))
     elif rule is Overlong.truncate:
-        notes[Note.TRUNCATED] += 1
+        issues[DataIssue.TRUNCATED] += 1
         kept = np.arange(limit)
     else:
-        notes[Note.TRUNCATED] += 1
+        issues[DataIssue.TRUNCATED] += 1
         leading = next((at for at in range(limit - 1) if sample.input_ids[at] not in control_ids), limit - 1)
         kept = np.r_[:leading, len(sample) - (limit - leading) : len(sample)]
     supervised = sample.supervised[kept]

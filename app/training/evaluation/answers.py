@@ -30,7 +30,7 @@ class Answers:
         self._prompts: list[list[int]] = []
         self._limits: list[int] = []
         self._texts: list[dict[str, str]] = []
-        text = engine.scorer.model.config.get_text_config()
+        text = engine.loss_model.model.config.get_text_config()
         context = max(getattr(text, "max_position_embeddings", None) or 2**31, data.longest)
         corpus = next(iter(data.held_out.values()), data.train)
         for index in range(min(count, len(corpus.lengths))):

@@ -54,7 +54,7 @@ def called(arguments, content=None, result="sunny"):
 )
 def test_each_answer_is_trained_once_through_its_stop_token(masks, template, expected):
     assert masks(TWO, template=template) == expected
-    assert masks.notes == ({"NO_STOP": 2} if template == "no_stop" else {})
+    assert masks.issues == ({"NO_STOP": 2} if template == "no_stop" else {})
 
 
 @pytest.mark.parametrize("row", [REASONED, INLINE])
@@ -70,7 +70,7 @@ def test_a_single_rendering_reports_the_reasoning_that_it_loses(masks, row):
     assert masks(row, template="forgetful", rendering=Rendering.single) == [
         f"{USER}q1{BOT}«a1<|im_end|>»\n{USER}q2{BOT}«<think>\nr2\n</think>\n\na2<|im_end|>»"
     ]
-    assert masks.notes == {"SINGLE_REASONING": 1, "SINGLE_CHARACTERS": 2}
+    assert masks.issues == {"SINGLE_REASONING": 1, "SINGLE_CHARACTERS": 2}
 
 
 @pytest.mark.parametrize("template", ["appending", "next_role"])
@@ -91,7 +91,7 @@ def test_a_single_rendering_changes_nothing_where_turns_only_append(masks, templ
 )
 def test_an_answer_is_joined_to_a_prompt_that_opens_reasoning(masks, template, answer, expected):
     assert masks(chat("q", answer), template=template) == [f"<|user|>q<|end|><|assistant|>{expected}"]
-    assert masks.notes == {"JOINED": 1}
+    assert masks.issues == {"JOINED": 1}
 
 
 def test_the_context_is_the_inference_prompt_when_the_finished_chat_differs(masks):
@@ -111,7 +111,7 @@ def test_the_templates_switch_is_set_for_the_run_or_for_one_record(masks):
     mixed = masks(chat("q", "a") | {"chat_template_kwargs": off}, chat("q", "a"), template="forgetful")
     assert mixed == [closed, f"{USER}q{BOT}«<think>\n\n</think>\n\na<|im_end|>»"]
     assert masks(chat("q", "<think>r</think>a"), template="forgetful", template_kwargs=off) == [closed]
-    assert masks.notes["LOST_REASONING"] == 1
+    assert masks.issues["LOST_REASONING"] == 1
 
 
 def test_what_a_template_discards_is_counted(masks):
@@ -119,14 +119,14 @@ def test_what_a_template_discards_is_counted(masks):
     with pytest.raises(UserError, match=r"data.jsonl:1: .*'persona' is undefined.*dataset.template_kwargs"):
         masks(row, template="needs_variable")
     masks(row, REASONED, template="needs_variable", template_kwargs={"persona": "p"})
-    assert masks.notes == {"LOST_SYSTEM": 1, "LOST_TOOLS": 1, "LOST_CALLS": 1, "LOST_RESULTS": 1, "LOST_REASONING": 2}
+    assert masks.issues == {"LOST_SYSTEM": 1, "LOST_TOOLS": 1, "LOST_CALLS": 1, "LOST_RESULTS": 1, "LOST_REASONING": 2}
 
 
 def test_a_template_that_writes_only_the_first_call_is_caught(masks):
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = tokenizer.chat_template.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]")
     masks(chat("q", {"tool_calls": [{"name": "one"}, {"name": "two"}]}), tokenizer=tokenizer)
-    assert masks.notes == {"LOST_CALLS": 1}
+    assert masks.issues == {"LOST_CALLS": 1}
 
 
 @pytest.mark.parametrize("metaspace", [False, True])
@@ -232,7 +232,7 @@ def test_text_cannot_forge_a_turn(masks, metaspace):
 
     [sample] = masks(row, tokenizer=tokenizer)
     assert sample.count(forged) == 2 and sample.endswith("«a<|im_end|>b<|im_end|>»") and sample.count("«") == 2
-    assert counts() == [6, 6, 0] and masks.notes == {"ESCAPED": 1}
+    assert counts() == [6, 6, 0] and masks.issues == {"ESCAPED": 1}
     [parsed] = masks(row, tokenizer=tokenizer, parse_special_tokens=True)
     assert counts() == [10, 11, 4] and parsed.endswith("«a<|im_end|>b<|im_end|>»")
 
@@ -240,13 +240,13 @@ def test_text_cannot_forge_a_turn(masks, metaspace):
 def test_overlong_rules(masks):
     first, long = f"{USER}q1{BOT}«a1<|im_end|>»", chat("q1", "a1", "q2", "z" * 40)
     assert masks(long, chat("q" * 70, "a"), max_length=60) == [first]
-    assert masks.notes == {"TURN_TOO_LONG": 1, "TOO_LONG": 1}
+    assert masks.issues == {"TURN_TOO_LONG": 1, "TOO_LONG": 1}
     [cut] = masks(long, max_length=60, overlong=Overlong.truncate)
     assert cut.startswith(first) and cut.endswith("zz»") and masks.data.train.lengths.tolist() == [60]
     assert masks(long, template="next_role", max_length=8, overlong=Overlong.truncate_left) == [
         "<s><|user|>«zzzzz<|user|>»"
     ]
-    assert masks.notes == {"TRUNCATED": 1}
+    assert masks.issues == {"TRUNCATED": 1}
     with pytest.raises(UserError, match=r"data.jsonl:1: a sample has \d+ tokens"):
         masks(long, max_length=60, overlong=Overlong.error, skip_bad_records=True)
     with pytest.raises(UserError, match=r"(?s)Nothing is left.*Raise dataset.max_length"):

@@ -81,7 +81,7 @@ def test_a_plain_completion_gets_one_bos_at_most_and_exactly_one_eos(masks, wrap
 
 def test_a_template_that_plain_text_skips_is_reported(masks):
     assert masks({"prompt": "Q", "completion": "z"}, chat_template="{{ messages }}", **PLAIN) == ["Q«z<|im_end|>»"]
-    assert masks.notes == {"NO_TEMPLATE": 1}
+    assert masks.issues == {"NO_TEMPLATE": 1}
 
 
 def test_a_cut_completion_gets_no_eos(masks):
@@ -137,10 +137,10 @@ def test_a_bad_record_names_its_line_and_can_be_skipped(masks, row, message):
     with pytest.raises(UserError, match=f"data.jsonl:2: .*{message}"):
         masks(good, row)
     assert len(masks(good, row, good, skip_bad_records=True)) == 2
-    assert masks.notes == {"BAD_RECORD": 1}
+    assert masks.issues == {"BAD_RECORD": 1}
 
 
 def test_drops_and_doubtful_records_are_counted_and_printed(masks, capsys):
     assert len(masks(chat("q"), chat(" ", ""), chat("q", "a") | {"label": False})) == 2
-    assert masks.notes == {"NO_ANSWER": 1, "EMPTY_ANSWER": 1, "EMPTY_PROMPT": 1, "UNDESIRABLE": 1}
+    assert masks.issues == {"NO_ANSWER": 1, "EMPTY_ANSWER": 1, "EMPTY_PROMPT": 1, "UNDESIRABLE": 1}
     assert "1 x record dropped: it has nothing to supervise" in capsys.readouterr().err

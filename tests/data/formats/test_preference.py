@@ -47,7 +47,7 @@ def test_answers_in_the_prompt_are_not_scored(masks):
 def test_a_pair_is_dropped_whole_and_counted(masks):
     rows = [{"prompt": "Q", "chosen": good, "rejected": bad} for good, bad in [("a", "z" * 40), ("a", "a"), ("a", "b")]]
     assert masks(*rows, max_length=30, **PAIRS) == ["Q«a<|im_end|>»", "Q«b<|im_end|>»"]
-    assert masks.notes == {"PAIR_TOO_LONG": 1, "EQUAL_SIDES": 1}
+    assert masks.issues == {"PAIR_TOO_LONG": 1, "EQUAL_SIDES": 1}
     with pytest.raises(UserError, match="data.jsonl:1: .*over dataset.max_length=30"):
         masks(*rows, max_length=30, overlong=Overlong.error, **PAIRS)
 

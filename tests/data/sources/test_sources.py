@@ -185,7 +185,7 @@ def test_filters(tmp_path, name, rule, kept):
     )
     corpus = load(tmp_path / name, kind=DatasetKind.prompt_completion, filter=rule).train
     assert places(corpus) == kept
-    assert corpus.parts[0].store.tally.counts["FILTERED"] == 3 - len(kept)
+    assert corpus.parts[0].store.issue_counts.counts["FILTERED"] == 3 - len(kept)
 
 
 @pytest.mark.parametrize(("rule", "message"), [("ta == 1", "which no record has"), ("print(1) == 1", "cannot read")])
@@ -198,4 +198,4 @@ def test_a_cap_and_a_separate_evaluation_source(tmp_path):
     held = str(numbered(tmp_path / "e.jsonl", 9))
     data = load(numbered(tmp_path / "d.jsonl"), kind=DatasetKind.prompt_completion, max_records=4, eval_path=held)
     assert places(data.train) == [0, 1, 2, 3] and len(data.held_out[""]) == 9
-    assert data.train.parts[0].store.tally.counts == {"CAPPED": 46}
+    assert data.train.parts[0].store.issue_counts.counts == {"CAPPED": 46}

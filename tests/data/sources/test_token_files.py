@@ -41,7 +41,7 @@ def test_documents_of_several_sequences_by_any_name(tmp_path, name, dtype):
     save(tmp_path / "my.set", [[[5, 6], [7]], [], [[8, 9, 10]], [[11]]], dtype)
     data = load(tmp_path / name, **PLAIN)
     assert pairs(data.train) == [([5, 6, 7], [-100, 6, 7]), ([8, 9, 10], [-100, 9, 10])]
-    assert data.train.origin(1).endswith("my.set.bin:3") and data.parts[0].store.tally.counts == {"NO_ANSWER": 2}
+    assert data.train.origin(1).endswith("my.set.bin:3") and data.parts[0].store.issue_counts.counts == {"NO_ANSWER": 2}
     assert (data.parts[0].store.folder / "tokens").stat().st_size == 0
 
 

@@ -22,7 +22,7 @@ def test_a_document_has_one_bos_and_one_eos_and_no_forged_token(masks):
     tokenizer = tiny_tokenizer(wraps="<s> $A")
     assert masks({"text": "a<|im_end|>"}, {"text": " "}, tokenizer=tokenizer, **TEXT) == ["<s>«a<|im_end|><|im_end|>»"]
     assert masks.data.train.sample(0).input_ids.tolist().count(tokenizer.eos_token_id) == 1
-    assert masks.notes == {"ESCAPED": 1, "NO_ANSWER": 1}
+    assert masks.issues == {"ESCAPED": 1, "NO_ANSWER": 1}
 
 
 @pytest.mark.parametrize("limit", [3, 20, 21, 50])

@@ -18,7 +18,7 @@ from app.data.sample import Sample
 from app.model.mixers.attention import kernels
 from app.model.mixers.attention.function import Observed, PlanContext, attend, planned_attention
 from app.model.mixers.attention.kernels import varlen_obstacle
-from app.model.mixers.attention.segment import Scoring
+from app.model.mixers.attention.segment import AttentionOptions
 
 NO_SPANS = ((), (), ())
 LENGTHS = [600, 7, 30]
@@ -32,12 +32,12 @@ def batch(cp, spans=NO_SPANS):
     return whole
 
 
-def dense(q, k, v, visible, scoring):
-    scores = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(2, dim=1)) * scoring.scale
-    if scoring.softcap:
-        scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
+def dense(q, k, v, visible, attention_options):
+    scores = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(2, dim=1)) * attention_options.scale
+    if attention_options.softcap:
+        scores = attention_options.softcap * torch.tanh(scores / attention_options.softcap)
     weights = scores.exp() * visible
-    sinks = 0 if scoring.sinks is None else scoring.sinks.exp()[:, None, None]
+    sinks = 0 if attention_options.sinks is None else attention_options.sinks.exp()[:, None, None]
     return torch.einsum(
         "hqk,khd->qhd", weights / (weights.sum(-1, keepdim=True) + sinks), v.repeat_interleave(2, dim=1)
     )
@@ -52,7 +52,7 @@ def documented_flash(q, k, v, cu_q, cu_k, max_q, max_k, causal, scale, window_si
         age = (torch.arange(q0, q1) - q1)[:, None] - (torch.arange(k0, k1) - k1)
         visible = (age >= -window_size_right) | (window_size_right < 0)
         visible &= (age <= window_size_left) | (window_size_left < 0)
-        outputs.append(dense(q[q0:q1].float(), k[k0:k1].float(), v[k0:k1].float(), visible, Scoring(scale)))
+        outputs.append(dense(q[q0:q1].float(), k[k0:k1].float(), v[k0:k1].float(), visible, AttentionOptions(scale)))
     return torch.cat(outputs).to(q.dtype)
 
 
@@ -82,14 +82,14 @@ def context(plan):
 
 
 WINDOWS = [{}, {"window": 1}, {"window": 290}]
-SCORINGS = [*WINDOWS, {"softcap": 0.7, "window": 20}, {"sinks": torch.arange(4.0, requires_grad=True)}]
+OPTIONS = [*WINDOWS, {"softcap": 0.7, "window": 20}, {"sinks": torch.arange(4.0, requires_grad=True)}]
 
 
 @pytest.mark.parametrize("cp", [1, 2])
 @pytest.mark.parametrize(
     ("varlen", "options", "spans"),
     [
-        *itertools.product([False], SCORINGS, [NO_SPANS, SPANS]),
+        *itertools.product([False], OPTIONS, [NO_SPANS, SPANS]),
         *itertools.product([True], WINDOWS, [NO_SPANS]),
         (True, {}, SPANS),
     ],
@@ -97,7 +97,7 @@ SCORINGS = [*WINDOWS, {"softcap": 0.7, "window": 20}, {"sinks": torch.arange(4.0
 def test_both_back_ends_match_a_dense_mask(monkeypatch, flash_on_the_cpu, varlen, options, cp, spans):
     monkeypatch.setattr(attention_plan, "gather_limit", lambda tokens: tokens)  # several calls of each kind
     torch.manual_seed(0)
-    whole, scoring = batch(cp, spans), Scoring(0.3, **options)
+    whole, attention_options = batch(cp, spans), AttentionOptions(0.3, **options)
     inputs = [torch.randn(whole.input_ids.size, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
     place, real = torch.arange(whole.input_ids.size), torch.from_numpy(~whole.padding_mask[0])
     slot, age = torch.bucketize(place, torch.from_numpy(whole.cu_seqlens_padded), right=True), place[:, None] - place
@@ -106,7 +106,7 @@ def test_both_back_ends_match_a_dense_mask(monkeypatch, flash_on_the_cpu, varlen
         for start, end in own:
             visible[first + start : first + end, first + start : first + end] = True
     visible &= (slot[:, None] == slot) & (age < options.get("window", 10**6))
-    expected = dense(*inputs, visible, scoring)[real]
+    expected = dense(*inputs, visible, attention_options)[real]
 
     shards = [shard(whole, rank, cp, Costs()) for rank in range(cp)]
     order = torch.cat([part.input_ids[0] for part in shards])
@@ -117,10 +117,10 @@ def test_both_back_ends_match_a_dense_mask(monkeypatch, flash_on_the_cpu, varlen
             other = shards[1 - rank]
             at_hand = torch.cat([own, other.input_ids[0, other.plan.exchange.send_index]])
         local = context(replace(part.plan, exchange=None))
-        outputs.append(attend(inputs[0][own], inputs[1][at_hand], inputs[2][at_hand], local, scoring, varlen))
+        outputs.append(attend(inputs[0][own], inputs[1][at_hand], inputs[2][at_hand], local, attention_options, varlen))
     found = torch.cat(outputs)[order.argsort()][real]
 
-    weights, leaves = torch.randn_like(expected), inputs + [scoring.sinks] * ("sinks" in options)
+    weights, leaves = torch.randn_like(expected), inputs + [attention_options.sinks] * ("sinks" in options)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(
         torch.autograd.grad(found, leaves, weights), torch.autograd.grad(expected, leaves, weights)
@@ -132,7 +132,7 @@ def test_bf16_on_the_cpu_keeps_large_scores_exact(monkeypatch, spans):
     """Every score is near 180, where bf16 steps by 1, so rounded scores would be off by tens of percent."""
     monkeypatch.setattr(kernels, "has_native_bf16", lambda: True)
     torch.manual_seed(0)
-    plan, scoring = shard(batch(1, spans), 0, 1, Costs()).plan, Scoring(0.3)
+    plan, attention_options = shard(batch(1, spans), 0, 1, Costs()).plan, AttentionOptions(0.3)
     q, k, v = (torch.randn(sum(LENGTHS), heads, 8).bfloat16() for heads in (4, 2, 2))
     q[..., 0], k[..., 0] = 300, 2
     inputs, visible = [tensor.requires_grad_() for tensor in (q, k, v)], torch.zeros(len(q), len(q), dtype=torch.bool)
@@ -142,8 +142,10 @@ def test_bf16_on_the_cpu_keeps_large_scores_exact(monkeypatch, spans):
             document[start:end, start:end] = True
     with Watch() as watch:
         heads_first = (tensor.transpose(0, 1)[None] for tensor in inputs)
-        found = planned_attention(None, *heads_first, None, spanloom=context(plan), scaling=scoring.scale)[0][0]
-    expected = dense(*(tensor.double() for tensor in inputs), visible, scoring)
+        found = planned_attention(None, *heads_first, None, spanloom=context(plan), scaling=attention_options.scale)[0][
+            0
+        ]
+    expected = dense(*(tensor.double() for tensor in inputs), visible, attention_options)
     weights = torch.randn_like(found)
     results = [(output, *torch.autograd.grad(output, inputs, weights)) for output in (found, expected)]
     for one, other in zip(*results, strict=True):
@@ -153,7 +155,7 @@ def test_bf16_on_the_cpu_keeps_large_scores_exact(monkeypatch, spans):
 
 def test_a_window_over_spans_is_kept_from_the_cuda_kernel():
     query, plan = torch.empty(1, 4, 8, dtype=torch.bfloat16), shard(batch(1, SPANS), 0, 1, Costs()).plan
-    assert varlen_obstacle(query, query, plan, Scoring(1.0, window=9)) == "a window over bidirectional spans"
+    assert varlen_obstacle(query, query, plan, AttentionOptions(1.0, window=9)) == "a window over bidirectional spans"
 
 
 def branches(count, prefix):
@@ -220,11 +222,11 @@ def test_a_shared_prefixs_gradient_is_summed_in_fp32(flash_on_the_cpu):
                 added.append(args[0].dtype)  # the CPU itself would add in fp32 within one call, as CUDA does not
             return func(*args, **kwargs or {})
 
-    output = attend(*inputs, context(branches(count, prefix)), Scoring(0.3), varlen=True)
+    output = attend(*inputs, context(branches(count, prefix)), AttentionOptions(0.3), varlen=True)
     with Sums():
         output[prefix:].sum().backward()
     one = [tensor.float().requires_grad_() for tensor in distinct]
-    dense(*one, torch.ones(prefix + 3, prefix + 3).tril().bool(), Scoring(0.3))[prefix:].sum().backward()
+    dense(*one, torch.ones(prefix + 3, prefix + 3).tril().bool(), AttentionOptions(0.3))[prefix:].sum().backward()
     for found, wanted in zip(inputs[1:], one[1:], strict=True):
         expected = count * wanted.grad[:prefix]
         assert (found.grad[:prefix] - expected).norm() / expected.norm() < 0.01
@@ -235,7 +237,9 @@ def test_dropout_is_the_same_in_both_passes():
     """The output is linear in the values, so it equals their gradient times them only under one mask."""
     torch.manual_seed(0)
     q, k, v = (torch.randn(19, heads, 8, requires_grad=True) for heads in (4, 2, 2))
-    outputs = [attend(q, k, v, context(branches(3, 10)), Scoring(0.3, dropout=0.5), varlen=False) for _ in range(2)]
+    outputs = [
+        attend(q, k, v, context(branches(3, 10)), AttentionOptions(0.3, dropout=0.5), varlen=False) for _ in range(2)
+    ]
     [gradient] = torch.autograd.grad(outputs[0].sum(), v)
     assert (gradient * v).sum().item() == pytest.approx(outputs[0].sum().item(), rel=1e-4)
     assert not torch.equal(*outputs)

@@ -73,7 +73,7 @@ def _by_token(blocks: list[Tensor], tokens: int) -> Tensor:
 @contextmanager
 def _through_onednn() -> Iterator[None]:
     """Lets an fp32 product round its inputs to bf16, which sends it to oneDNN. The sums stay in fp32."""
-    settings = torch.backends.mkldnn.matmul
+    settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before, settings.fp32_precision = settings.fp32_precision, "bf16"
     try:
         yield

@@ -12,7 +12,7 @@ from app.batching.attention_plan import AttentionPlan, Call, Segment
 from app.compat.attention import Offsets, cpu_flash_backward, cpu_flash_forward, varlen_backward, varlen_forward
 from app.model.matmul import has_native_bf16
 from app.model.mixers.attention.cpu_bf16 import blocked_backward, blocked_forward
-from app.model.mixers.attention.segment import Scoring, attend_segment, heads_first
+from app.model.mixers.attention.segment import AttentionOptions, attend_segment, heads_first
 
 
 class Gradients(NamedTuple):
@@ -36,39 +36,39 @@ class Kernel(Protocol):
     ) -> Gradients: ...
 
 
-def varlen_obstacle(query: Tensor, value: Tensor, plan: AttentionPlan, scoring: Scoring) -> str | None:
+def varlen_obstacle(query: Tensor, value: Tensor, plan: AttentionPlan, options: AttentionOptions) -> str | None:
     """What keeps the CUDA kernel from running this layer, if anything does."""
     dim, spans = query.shape[-1], not all(call.causal for call in plan.calls)
     obstacles = {
         "fp32": query.dtype is torch.float32,
-        "soft-capped scores": scoring.softcap is not None,
-        "attention sinks": scoring.sinks is not None,
-        "attention dropout": scoring.dropout > 0,
-        "a window over bidirectional spans": scoring.window is not None and spans,
+        "soft-capped scores": options.softcap is not None,
+        "attention sinks": options.sinks is not None,
+        "attention dropout": options.dropout > 0,
+        "a window over bidirectional spans": options.window is not None and spans,
         "this head size": dim % 8 != 0 or dim > 256 or dim != value.shape[-1],
         "GPUs before Ampere": query.is_cuda and torch.cuda.get_device_capability(query.device) < (8, 0),
     }
     return next((name for name, applies in obstacles.items() if applies), None)
 
 
-def attention_dtype(value: Tensor, plan: AttentionPlan, scoring: Scoring) -> torch.dtype:
+def attention_dtype(value: Tensor, plan: AttentionPlan, options: AttentionOptions) -> torch.dtype:
     """That of the values. On the CPU it is fp32 unless `CpuBlocked` can run, since torch's kernel is slow in bf16."""
-    if value.is_cpu and not (has_native_bf16() and scoring.is_plain(max(plan.key_lengths))):
+    if value.is_cpu and not (has_native_bf16() and options.is_plain(max(plan.key_lengths))):
         return torch.float32
     return value.dtype
 
 
-def segment_kernels(query: Tensor, value: Tensor, plan: AttentionPlan, scoring: Scoring) -> list[Kernel]:
+def segment_kernels(query: Tensor, value: Tensor, plan: AttentionPlan, options: AttentionOptions) -> list[Kernel]:
     """One for each segment, for where `Varlen` cannot run."""
-    seed = int(torch.randint(2**62, ())) if scoring.dropout else 0
+    seed = int(torch.randint(2**62, ())) if options.dropout else 0
 
     def kernel(number: int, segment: Segment) -> Kernel:
-        if query.is_cpu and scoring.is_plain(len(segment.keys)):
+        if query.is_cpu and options.is_plain(len(segment.keys)):
             if query.dtype is torch.bfloat16:
-                return CpuBlocked(segment, scoring.scale)
+                return CpuBlocked(segment, options.scale)
             if query.shape[-1] == value.shape[-1]:
-                return CpuFlash(segment, scoring.scale)
-        return Recomputed(segment, scoring, seed + number)
+                return CpuFlash(segment, options.scale)
+        return Recomputed(segment, options, seed + number)
 
     return [kernel(number, segment) for number, segment in enumerate(plan.segments())]
 
@@ -78,7 +78,7 @@ class Varlen:
     """FlashAttention on CUDA, for many segments at once. It aligns the causal diagonal to the bottom right."""
 
     block: Call
-    scoring: Scoring
+    options: AttentionOptions
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         return varlen_forward(query, key, value, *self._arguments())
@@ -89,9 +89,9 @@ class Varlen:
         return Gradients(*varlen_backward(grad, (query, key, value, output, lse), *self._arguments()))
 
     def _arguments(self) -> tuple[Offsets, float, tuple[int, int]]:
-        call, window = self.block, self.scoring.window
+        call, window = self.block, self.options.window
         before, after = -1 if window is None else window - 1, 0 if call.causal else -1  # -1 is no limit
-        return (call.cu_queries, call.cu_keys, call.max_queries, call.max_keys), self.scoring.scale, (before, after)
+        return (call.cu_queries, call.cu_keys, call.max_queries, call.max_keys), self.options.scale, (before, after)
 
 
 @dataclass(frozen=True)
@@ -156,27 +156,27 @@ class Recomputed:
     """Any scoring on any device. The backward pass attends once more, under autograd."""
 
     block: Segment
-    scoring: Scoring
+    options: AttentionOptions
     seed: int
     """Of the dropout, which must be the same both times."""
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, None]:
         with self._same_dropout(query.device):
-            return attend_segment(query, key, value, self.block.ahead, self.scoring), None
+            return attend_segment(query, key, value, self.block.ahead, self.options), None
 
     def backward(
         self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor
     ) -> Gradients:
         query, key, value = (tensor.detach().requires_grad_() for tensor in (query, key, value))
-        sinks = None if self.scoring.sinks is None else self.scoring.sinks.detach().requires_grad_()
+        sinks = None if self.options.sinks is None else self.options.sinks.detach().requires_grad_()
         with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False), self._same_dropout(grad.device):
-            output = attend_segment(query, key, value, self.block.ahead, replace(self.scoring, sinks=sinks))
+            output = attend_segment(query, key, value, self.block.ahead, replace(self.options, sinks=sinks))
         inputs = [tensor for tensor in (query, key, value, sinks) if tensor is not None]
         return Gradients(*torch.autograd.grad(output, inputs, grad))
 
     @contextmanager
     def _same_dropout(self, device: torch.device) -> Iterator[None]:
-        on_gpu, drops = device.type == "cuda", self.scoring.dropout > 0
+        on_gpu, drops = device.type == "cuda", self.options.dropout > 0
         with torch.random.fork_rng([device] if on_gpu else [], enabled=drops):
             if drops:
                 (torch.cuda.manual_seed if on_gpu else torch.default_generator.manual_seed)(self.seed)

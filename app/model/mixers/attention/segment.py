@@ -15,7 +15,7 @@ _QUERY_BLOCK = 256
 
 
 @dataclass(frozen=True)
-class Scoring:
+class AttentionOptions:
     """How a layer turns queries and keys into weights."""
 
     scale: float
@@ -30,39 +30,39 @@ class Scoring:
         return self.softcap is None and self.sinks is None and not self.dropout and not windowed
 
 
-def attend_segment(query: Tensor, key: Tensor, value: Tensor, ahead: int | None, scoring: Scoring) -> Tensor:
+def attend_segment(query: Tensor, key: Tensor, value: Tensor, ahead: int | None, options: AttentionOptions) -> Tensor:
     """`ahead` is the segment's: None if it is causal."""
     if query.is_cuda:  # CUDA's memory-efficient SDPA kernel does not take grouped heads
         key, value = _repeat_heads(key, query.shape[1]), _repeat_heads(value, query.shape[1])
     if ahead is None:
-        blocks = _attend_causally(query, key, value, scoring)
+        blocks = _attend_causally(query, key, value, options)
     else:
-        blocks = _attend_span(query, key, value, ahead, scoring)
+        blocks = _attend_span(query, key, value, ahead, options)
     return blocks[0] if len(blocks) == 1 else torch.cat(blocks)
 
 
-def _attend_span(query: Tensor, key: Tensor, value: Tensor, ahead: int, scoring: Scoring) -> list[Tensor]:
+def _attend_span(query: Tensor, key: Tensor, value: Tensor, ahead: int, options: AttentionOptions) -> list[Tensor]:
     """Every query sees the keys to the end of the span. A window limits only how far back it sees."""
-    window, plain = scoring.window or len(key), scoring.softcap is None and scoring.sinks is None
+    window, plain = options.window or len(key), options.softcap is None and options.sinks is None
     if plain and window >= len(key):
-        return [_sdpa(query, key, value, None, scoring, causal=False)]
+        return [_sdpa(query, key, value, None, options, causal=False)]
     outputs, first = [], len(key) - ahead - len(query)
     for block in query.split(_QUERY_BLOCK):
         start = max(first - window + 1, 0)
         places = torch.arange(start, len(key), device=query.device)
         age = places[first - start :][: len(block), None] - places
         bias = torch.zeros(age.shape, dtype=query.dtype, device=query.device).masked_fill_(age >= window, -torch.inf)
-        inputs = (block, key[start:], value[start:], bias, scoring)
+        inputs = (block, key[start:], value[start:], bias, options)
         outputs.append(_sdpa(*inputs) if plain else checkpoint(_written_out, *inputs, use_reentrant=False))
         first += len(block)
     return outputs
 
 
-def _attend_causally(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> list[Tensor]:
-    window = scoring.window if scoring.window is not None and scoring.window < len(key) else None
-    plain = scoring.softcap is None and scoring.sinks is None
+def _attend_causally(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> list[Tensor]:
+    window = options.window if options.window is not None and options.window < len(key) else None
+    plain = options.softcap is None and options.sinks is None
     if plain and window is None and len(query) == len(key):
-        return [_sdpa(query, key, value, None, scoring)]
+        return [_sdpa(query, key, value, None, options)]
 
     outputs = []
     end = len(key) - len(query)
@@ -70,7 +70,7 @@ def _attend_causally(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     for block in query.split(_QUERY_BLOCK):
         start = 0 if window is None else max(end - window + 1, 0)
         end += len(block)
-        inputs = (block, key[start:end], value[start:end], bias[-len(block) :, start - end :], scoring)
+        inputs = (block, key[start:end], value[start:end], bias[-len(block) :, start - end :], options)
         # Written-out scores are recomputed in the backward pass; keeping them would be quadratic.
         outputs.append(_sdpa(*inputs) if plain else checkpoint(_written_out, *inputs, use_reentrant=False))
     return outputs
@@ -90,7 +90,7 @@ def _causal_bias(keys: int, window: int | None, dtype: torch.dtype, device: torc
 
 
 def _sdpa(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scoring: Scoring, causal: bool = True
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: AttentionOptions, causal: bool = True
 ) -> Tensor:
     if bias is not None and bias.is_cuda:
         bias = bias.clone()  # CUDA kernels want the start of a mask aligned
@@ -100,24 +100,24 @@ def _sdpa(
         k,
         v,
         attn_mask=bias,
-        dropout_p=scoring.dropout,
+        dropout_p=options.dropout,
         is_causal=causal and bias is None,
-        scale=scoring.scale,
+        scale=options.scale,
         enable_gqa=query.shape[1] != key.shape[1],
     )
     return output[0].transpose(0, 1)
 
 
-def _written_out(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scoring: Scoring) -> Tensor:
+def _written_out(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, options: AttentionOptions) -> Tensor:
     """For soft caps and sinks, which no fused kernel takes."""
     heads = query.shape[1]
-    scores = torch.einsum("qhd,khd->hqk", query, _repeat_heads(key, heads)).float() * scoring.scale
-    if scoring.softcap is not None:
-        scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+    scores = torch.einsum("qhd,khd->hqk", query, _repeat_heads(key, heads)).float() * options.scale
+    if options.softcap is not None:
+        scores = torch.tanh(scores / options.softcap) * options.softcap
     scores = scores + bias
-    if scoring.sinks is not None:
-        scores = torch.cat([scores, scoring.sinks.float().view(-1, 1, 1).expand(-1, len(query), 1)], dim=-1)
-    weights = F.dropout(scores.softmax(dim=-1)[..., : len(key)], scoring.dropout)
+    if options.sinks is not None:
+        scores = torch.cat([scores, options.sinks.float().view(-1, 1, 1).expand(-1, len(query), 1)], dim=-1)
+    weights = F.dropout(scores.softmax(dim=-1)[..., : len(key)], options.dropout)
     return torch.einsum("hqk,khd->qhd", weights.to(value.dtype), _repeat_heads(value, heads))
 
 
