@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup train test lint bench gpu-check
+.PHONY: setup train test test-all lint bench gpu-check
 
 setup: $(READY)
 
@@ -15,6 +15,9 @@ train: $(READY)
 	$(BIN)/python -m app.train +recipe=quickstart $(ARGS)
 
 test: $(READY)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadscope -m "not long" $(ARGS)
+
+test-all: $(READY)
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadscope $(ARGS)
 
 lint: $(READY)

@@ -8,7 +8,7 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 
 
 class UserError(Exception):
-    """A mistake that the user can mend. The message names the cause and the fix; no traceback is shown."""
+    """A mistake that the user can fix. The message names the cause and the fix; the commands show no traceback."""
 
 
 class Stopped(SystemExit):
@@ -16,6 +16,7 @@ class Stopped(SystemExit):
 
     def __init__(self, signal: int) -> None:
         super().__init__(128 + signal)
+        self.signal = signal
 
 
 def printable(text: str) -> str:

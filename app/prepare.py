@@ -1,22 +1,33 @@
-"""python -m app.prepare [the same overrides as app.train]: tokenize ahead of the job."""
+"""python -m app.prepare [the overrides of app.train]: tokenize the data ahead of the job. Also: spanloom prepare."""
+
+from typing import TYPE_CHECKING
 
 from app.cli import command
 from app.config import Config
+from app.config.sources import DataSources
 from app.messages import say
 
+if TYPE_CHECKING:
+    from app.data.dataset import Data
 
-def main(config: Config) -> None:
+
+def run(config: Config) -> "Data":
     # These import torch, which a mistake in the config need not wait for.
-    from app.model.loading import load_data
+    from app.launch.data import load_data
     from app.report.files import write_tokens
 
-    tokenizer, data = load_data(config)
+    tokenizer, data = load_data(config.model, DataSources.of(config.dataset), config.objective, config.train.seed)
     if config.prepare.indexed is not None:
         write_tokens(data, config.prepare.indexed, len(tokenizer))
-    elif (folder := data.train.parts[0].store.folder) is None:
+    elif (folder := data.inspected.parts[0].store.folder) is None:
         say("A stream is tokenized as it is trained. To write its tokens out, set prepare.indexed=PREFIX.")
     else:
         say(f"The tokens are in {folder.parent}")
+    return data
+
+
+def main(config: Config) -> None:
+    run(config)
 
 
 if __name__ == "__main__":

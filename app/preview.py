@@ -1,24 +1,36 @@
-"""python -m app.preview [the same overrides as app.train]: what will be trained. Loads no weights."""
+"""python -m app.preview [the overrides of app.train]: show which tokens would be trained. Also: spanloom preview."""
+
+from typing import TYPE_CHECKING
 
 from app.cli import command
 from app.config import Config
+from app.config.sources import DataSources
+
+if TYPE_CHECKING:
+    from app.data.dataset import Data
 
 
-def main(config: Config) -> None:
+def run(config: Config) -> "Data":
+    """Loads no weights."""
     # These import torch, which a mistake in the config need not wait for.
     from rich.console import Console
 
-    from app.model.loading import load_data
+    from app.launch.data import load_data
     from app.report.files import write_dump, write_page
     from app.report.view import preview
 
-    tokenizer, data = load_data(config)
+    tokenizer, data = load_data(config.model, DataSources.of(config.dataset), config.objective, config.train.seed)
     parts = list(preview(data, tokenizer, config))
     Console(highlight=False).print(*parts)
     if config.preview.dump is not None:
         write_dump(data, config.preview.dump)
     if config.preview.html is not None:
         write_page(parts, data, config.preview.html)
+    return data
+
+
+def main(config: Config) -> None:
+    run(config)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""python -m app.train [+recipe=NAME] [overrides] [--multirun]"""
+"""python -m app.train [+recipe=NAME] [overrides] [--multirun]: fine-tune a model. Also: spanloom train."""
 
 import os
 from pathlib import Path
@@ -6,27 +6,34 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
+from app.checkpoint.outputs import Outputs
 from app.cli import command
 from app.config import Config
 from app.config.validation.run import validate_training
 from app.launch.cluster import use_expandable_segments
+from app.report.metrics import read_metrics, series
 from app.report.sweep import Sweep
 
 
-def main(config: Config, sweep: Sweep) -> float | None:
-    """Returns the last held-out loss, for a sweeper to minimise."""
+def run(config: Config, sweep_name: str | None = None) -> Outputs | None:
     validate_training(config)
     use_expandable_segments(os.environ)
     from app.launch.run import run_job  # imports torch, which a mistake in the config need not wait for
 
+    return run_job(config, sweep_name)
+
+
+def main(config: Config, sweep: Sweep) -> float | None:
+    """One of Hydra's jobs. Returns the last held-out loss, for a sweeper to minimise."""
     hydra = HydraConfig.get()
-    if hydra.mode is not RunMode.MULTIRUN:
-        return run_job(config, sweep=None)
-    name = "-".join(Path(hydra.sweep.dir).parts[-2:])
-    if config.train.dry_run:
-        return run_job(config, name)
-    with sweep.job(Path(hydra.sweep.dir), hydra.job.num, hydra.overrides.task, Path(config.output_dir).expanduser()):
-        return run_job(config, name)
+    if hydra.mode is not RunMode.MULTIRUN or config.train.dry_run:
+        outputs = run(config)
+    else:
+        sweep_dir, output_dir = Path(hydra.sweep.dir), Path(config.output_dir).expanduser()
+        with sweep.job(sweep_dir, hydra.job.num, hydra.overrides.task, output_dir):
+            outputs = run(config, "-".join(sweep_dir.parts[-2:]))
+    losses = [] if outputs is None else series(read_metrics(outputs.metrics)[0], "eval_loss")[1]
+    return losses[-1] if losses else None
 
 
 if __name__ == "__main__":

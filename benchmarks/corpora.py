@@ -10,8 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from app.batching.sampler import BatchSettings, all_steps
+from app.batching.sampler import all_steps
 from app.config import DatasetConfig, DatasetKind, Overlong
+from app.config.batches import BatchSettings
+from app.config.sources import DataSources
 from app.data.prepare import prepare_data
 from benchmarks.loading import peak_mib
 from benchmarks.models import word_tokenizer
@@ -32,7 +34,7 @@ def opening(folder: Path) -> None:
     config.cache_dir = f"{folder}/cache"
     for title in ("the first time", "again"):
         start = time.perf_counter()
-        next(all_steps(prepare_data(config, word_tokenizer()), BatchSettings(records=256)))
+        next(all_steps(prepare_data(DataSources.of(config), word_tokenizer()).train, BatchSettings(records=256)))
         print(f"{DOCUMENTS:,} documents, to the first shuffled step, {title}: {time.perf_counter() - start:.1f} s")
 
 
@@ -43,7 +45,7 @@ def streaming(folder: Path) -> None:
         documents = ({"text": " ".join(rng.choices(["x" * 99, "y" * 99], k=100))} for _ in range(10_000))
         write_records(folder / f"{shard}.jsonl", documents)
     config = DatasetConfig(DatasetKind.text, str(folder), overlong=Overlong.split, streaming=True, shuffle_buffer=2000)
-    steps = all_steps(prepare_data(config, word_tokenizer()), BatchSettings(records=100))
+    steps = all_steps(prepare_data(DataSources.of(config), word_tokenizer()).train, BatchSettings(records=100))
     for megabytes, count in ((100, 100), (1000, 900)):
         records = sum(len(step.records) for step in itertools.islice(steps, count))
         print(f"After {megabytes:,} MB, the last {records:,} records: a peak of {peak_mib():,.0f} MiB", flush=True)

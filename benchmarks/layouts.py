@@ -1,9 +1,10 @@
 """python -m benchmarks.layouts: the dry run's estimates for large layouts, as the manual's table has them."""
 
-from app.config import Config, LoraConfig, ModelConfig, ParallelConfig, Precision, TrainConfig
+from app.config import LoraConfig, ModelConfig
+from app.config.resolved import ModelSpec
+from app.config.topology import Topology
 from app.launch.footprint import Footprint, RankLoad
-from app.model.build import adapt
-from app.model.loading import empty_model
+from app.model.build import model_shape
 from app.model.vocabulary import NewTokens
 from benchmarks.models import SHAPES, config_of
 
@@ -40,14 +41,11 @@ def one_document(tokens: int, cp: int) -> RankLoad:
 def table() -> list[str]:
     lines = ["| Model | Tokens | GPUs | CP | Settings | GiB a GPU | GiB sent a GPU and step |", "|---" * 7 + "|"]
     for name, tokens, gpus, cp, settings in ROWS:
-        config = Config(
-            lora=LoraConfig(rank=16 if "LoRA" in settings else None),
-            parallel=ParallelConfig(gpus // cp, cp, "shard" in settings, "within" in settings),
-            train=TrainConfig(precision=Precision.bf16),
-        )
-        model = empty_model(ModelConfig(name), config_of(SHAPES[name]))
-        adapt(model, config, NewTokens())
-        footprint, load = Footprint(model, config, max(gpus // GPUS_PER_NODE, 1), "cuda"), one_document(tokens, cp)
+        spec = ModelSpec(ModelConfig(name), LoraConfig(rank=16, alpha=32) if "LoRA" in settings else None, bf16=True)
+        shards = GPUS_PER_NODE if "within" in settings else gpus if "shard" in settings else 1
+        topology = Topology(gpus // cp, cp, max(gpus // GPUS_PER_NODE, 1), shards)
+        footprint = Footprint(model_shape(spec, NewTokens(), config_of(SHAPES[name])), spec, topology, "cuda")
+        load = one_document(tokens, cp)
         estimates = footprint.memory(load, recompute="recompute" in settings), footprint.traffic(load)
         sizes = (f"{sum(parts.values()) / 2**30:.0f}" for parts in estimates)
         cells = [name, f"{tokens // 1024}k", gpus, cp, ", ".join(settings.split()), *sizes]

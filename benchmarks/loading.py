@@ -9,17 +9,19 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from app.batching.sampler import BatchSettings
 from app.checkpoint.export import Exporter
 from app.checkpoint.fingerprint import RunFingerprint
 from app.checkpoint.manifest import Progress, Run
 from app.checkpoint.outputs import Outputs
 from app.checkpoint.resume import StartState
-from app.checkpoint.state import Saver, State
+from app.checkpoint.saver import Saver
+from app.checkpoint.state import TrainState
 from app.config import Config, ModelConfig, ParallelConfig
+from app.config.resolved import ResolvedConfig, resolve
 from app.launch.launcher import launch
 from app.model.vocabulary import NewTokens
 from app.parallel.mesh import Mesh
+from app.training.build import build_engine
 from app.training.engine import Engine
 from app.training.optimizer import build_optimizer, update
 from app.training.rank import run_rank
@@ -32,39 +34,40 @@ def peak_mib() -> float:
     return int(lines["VmHWM"].split()[0]) / 1024
 
 
-def measure(job: tuple[Config, Path]) -> None:
+def measure(job: tuple[ResolvedConfig, Path]) -> None:
     config, folder = job
-    mesh = Mesh.join(cp=1)
+    mesh = Mesh.join(config.topology)
     figures = {"Before loading": peak_mib()}
-    engine = Engine.load(config, mesh, 0, NewTokens())
+    engine = build_engine(config, mesh, 0, NewTokens())
     figures["Loaded"] = peak_mib()
-    tokenizer = AutoTokenizer.from_pretrained(config.model.name_or_path)
-    Exporter(engine, config.model, tokenizer, []).whole(Path(tempfile.mkdtemp(dir=folder)) if mesh.is_main else None)
+    tokenizer = AutoTokenizer.from_pretrained(config.model.base.name_or_path)
+    Exporter(engine.loss_model, mesh, config.model.base, tokenizer, []).whole(
+        Path(tempfile.mkdtemp(dir=folder)) if mesh.is_main else None
+    )
     figures["Exported"] = peak_mib()
-    if not config.parallel.shard:
+    if not config.topology.sharded:
         figures |= pauses(engine, config, Outputs(folder))
     largest = {name: max(rank[name] for rank in mesh.all_gather_object(figures)) for name in figures}
     if mesh.is_main:
         (folder / "figures.json").write_text(json.dumps(largest))
 
 
-def pauses(engine: Engine, config: Config, outputs: Outputs) -> dict[str, float]:
+def pauses(engine: Engine, config: ResolvedConfig, outputs: Outputs) -> dict[str, float]:
     """Of the second save of each kind, so that neither pays for memory that is touched for the first time."""
-    model = engine.loss_model.model
+    model = engine.model
     optimizer = build_optimizer(model, config.optimizer)
+    state = TrainState(model, optimizer, engine.mesh)
     sum(parameter.sum() for parameter in model.parameters()).backward()
     update(optimizer, 0)
     outputs.metrics.touch()
-    plan = StartState(
-        outputs, Run("", 4, BatchSettings(), RunFingerprint({}, {}, "", {}, "", "", {})), Progress(), engine.execution
-    )
-    seconds = {}
-    with Saver(State(model, optimizer, engine.mesh), plan, replace(config.checkpoint, keep=1), engine.mesh, False) as s:
+    run = Run("", 4, config.batches, RunFingerprint({}, {}, "", {}, "", "", {}))
+    start, seconds = StartState(outputs, run, Progress(), engine.execution), {}
+    with Saver(state, start, replace(config.checkpoint, keep=1), engine.mesh) as saver:
         for step, background in enumerate((False, False, True, True), start=1):
             began = time.perf_counter()
-            s.save(Progress(step), background)
+            saver.save(Progress(step), background)
             seconds["Seconds of a background save" if background else "Seconds of a save"] = time.perf_counter() - began
-            s.wait()
+            saver.wait()
     return seconds
 
 
@@ -72,9 +75,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         save_model(Path(name) / "model", SHAPES["Qwen3-0.6B"] | {"vocab_size": 16384})
         for ranks in (1, 2, 4):
-            config = Config(model=ModelConfig(f"{name}/model"), parallel=ParallelConfig(ranks, shard=ranks > 1))
+            config = resolve(
+                Config(model=ModelConfig(f"{name}/model"), parallel=ParallelConfig(ranks, shard=ranks > 1))
+            )
             with tempfile.TemporaryDirectory(dir=name) as folder:
-                launch((config, Path(folder)), ranks, module="benchmarks.loading", parallel=config.parallel)
+                launch((config, Path(folder)), config.topology, module="benchmarks.loading")
                 figures = json.loads((Path(folder) / "figures.json").read_text())
             print(
                 f"{ranks} rank(s): " + "; ".join(f"{name} {value:,.1f}" for name, value in figures.items()), flush=True

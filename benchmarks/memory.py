@@ -12,16 +12,21 @@ from torch.profiler import ProfilerActivity, profile
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from app.config import Config
+from app.config.resolved import resolve
+from app.config.topology import Topology
 from app.data.sample import Sample
 from app.launch.launcher import launch
+from app.model.build import PendingModel
 from app.model.head import ChunkedHead
 from app.parallel.mesh import Mesh
-from app.training.engine import Engine, RankStep
+from app.training.build import engine_for
+from app.training.engine import RankStep
 from app.training.rank import run_rank
 from benchmarks.runs import SMOLLM2, Trial
 from benchmarks.workloads import WORDS, Workload, chat, dataset_settings
 
 DOCUMENT = 16_384
+BRANCHES, PREFIX = 200, 1000
 SMALL = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 6, "vocab_size": 512}
 
 
@@ -35,22 +40,37 @@ def peak_bytes(work: Callable[[], object]) -> int:
 
 def long_document(job: tuple[int, Path]) -> None:
     cp, folder = job
-    mesh = Mesh.join(cp)
+    mesh = Mesh.join(Topology(cp=cp))
     model = AutoModelForCausalLM.from_config(LlamaConfig(**SMALL, num_attention_heads=4, num_key_value_heads=2))
-    engine = Engine(model, Config(), mesh, pad_id=0)
+    engine = engine_for(PendingModel(model), resolve(Config()), mesh, pad_id=0)
     sample = Sample(np.arange(DOCUMENT, dtype=np.int32) % 512, np.arange(DOCUMENT) > 0)
-    batch = engine.batcher.shard(engine.batcher.collate([sample], folded=False), mesh.cp_rank)
-    work = RankStep(None, [[batch]], [DOCUMENT], DOCUMENT, DOCUMENT, engine.batcher.collator.budget)
+    batch = engine.batcher.shard(engine.batcher.collate([sample], share_prefixes=False), mesh.cp_rank)
+    work = RankStep(None, [[batch]], [DOCUMENT], DOCUMENT, DOCUMENT, engine.batcher.config.budget)
     (folder / f"{cp}-{mesh.rank}").write_text(str(peak_bytes(lambda: engine.backward(work))))
+
+
+def many_branches(shared: bool) -> int:
+    """The peak of one micro-batch. Without sharing, it has as many samples as give about the same computed tokens."""
+    model = AutoModelForCausalLM.from_config(LlamaConfig(**SMALL, num_attention_heads=4, num_key_value_heads=2))
+    engine = engine_for(PendingModel(model), resolve(Config()), Mesh(torch.device("cpu")), pad_id=0)
+    rows = [np.array([0] * PREFIX + [number + 1] * 3, dtype=np.int32) for number in range(BRANCHES if shared else 2)]
+    samples = [Sample(ids, np.arange(len(ids)) >= PREFIX) for ids in rows]
+    batch = engine.batcher.shard(engine.batcher.collate(samples, share_prefixes=shared), 0)
+    work = RankStep(None, [[batch]], [3 * len(rows)], 1, 1, engine.batcher.config.budget)
+    return peak_bytes(lambda: engine.backward(work))
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         peaks = []
         for cp in (1, 2):
-            launch((cp, Path(name)), cp, module="benchmarks.memory")
+            launch((cp, Path(name)), Topology(cp=cp), module="benchmarks.memory")
             peaks.append(max(int(path.read_text()) for path in Path(name).glob(f"{cp}-*")) / 2**20)
         print(f"{DOCUMENT:,} tokens: {peaks[0]:.0f} MiB at CP 1, {peaks[1]:.0f} at CP 2 ({peaks[1] / peaks[0]:.2f})")
+
+    for shared in (True, False):
+        samples = f"{BRANCHES} samples that share" if shared else "2 samples that do not share"
+        print(f"{samples} a prefix of {PREFIX:,} tokens: {many_branches(shared) / 2**20:.0f} MiB")
 
     weight = torch.randn(49152, 64, requires_grad=True)
     for targets in (1024, 8192):

@@ -11,6 +11,7 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from app.config import DatasetConfig
+from app.config.sources import DataSources
 from app.data.prepare import prepare_data
 from benchmarks.runs import SMOLLM2, run_process
 from benchmarks.workloads import chat, short_chat, write_records
@@ -20,7 +21,7 @@ def with_spanloom(path: Path, template: str | None) -> None:
     config = DatasetConfig(
         path=str(path), chat_template=template, cache_dir=str(path.parent / "cache"), max_length=2**20
     )
-    prepare_data(config, AutoTokenizer.from_pretrained(SMOLLM2))
+    prepare_data(DataSources.of(config), AutoTokenizer.from_pretrained(SMOLLM2))
 
 
 def with_trl(path: Path) -> float:

@@ -1,4 +1,4 @@
-# Qwen3-30B-A3B on the Tulu 3 mixture, for two or more machines of eight 80 GB GPUs.
+# Qwen3-30B-A3B on the Tulu 3 mixture, for two or more nodes of eight 80 GB GPUs.
 # Add train.dry_run=true to see what your own layout needs.
 defaults:
   - override /model: qwen3_30b_a3b

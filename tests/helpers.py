@@ -12,18 +12,20 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from hydra import compose, initialize_config_dir
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from app.batching.sampler import epoch_steps
-from app.cli.catalogue import CONF, register
-from app.cli.command import to_config
+from app.cli.composition import compose_config
 from app.config import DatasetConfig
+from app.config.resolved import resolve
+from app.config.sources import DataSources
 from app.data.prepare import prepare_data
 from app.launch.run import run_job
+from app.model.build import PendingModel
 from app.parallel.mesh import Mesh
-from app.training import loop
+from app.training.build import engine_for
+from app.training.loop import Trainer
 
 ROOT = Path(__file__).parents[1]
 TEMPLATES = ROOT / "tests" / "templates"
@@ -165,6 +167,12 @@ def reference_dpo(model, samples, original, beta=0.1, smoothing=0.0, sft=0.0):
     return loss + sft * reference_loss(model, samples[::2]), margins
 
 
+def reference_simpo(model, samples, beta, gamma):
+    """Samples are chosen and rejected in turn."""
+    rewards = torch.stack([-beta * reference_loss(model, [sample]) for sample in samples])
+    return F.softplus(rewards[1::2] - rewards[::2] + gamma).mean()
+
+
 def masked_logits(model, input_ids, spans):
     """The stock model under an explicit dense mask."""
     place = torch.arange(len(input_ids))
@@ -221,13 +229,19 @@ def read_lines(path):
 
 
 def load(path, tokenizer=None, **settings):
-    return prepare_data(DatasetConfig(path=str(path), **settings), tokenizer or tiny_tokenizer())
+    return prepare_data(DataSources.of(DatasetConfig(path=str(path), **settings)), tokenizer or tiny_tokenizer())
 
 
 def configure(*overrides):
-    register([])
-    with initialize_config_dir(str(CONF), version_base="1.3"):
-        return to_config(compose("config", ["output_dir=unused", *map(str, overrides)]))
+    return compose_config([*map(str, overrides)], default_output_dir="unused")
+
+
+def resolved(*overrides):
+    return resolve(configure(*overrides))
+
+
+def engine_on_one_rank(model, *overrides, pad_id=0):
+    return engine_for(PendingModel(model), resolved(*overrides), Mesh(torch.device("cpu")), pad_id)
 
 
 def train(out, *overrides):
@@ -239,8 +253,8 @@ def train_config(config):
     if (config.parallel.dp or 1) * config.parallel.cp > 1:
         return run_job(config)
 
-    def here(orders, *_, **__):
-        return loop.train(orders.job, orders.plan, Mesh(torch.device("cpu")), lambda: 0)
+    def here(payload, *_, **__):
+        Trainer(payload.job, payload.start, Mesh(torch.device("cpu")), lambda: 0).run()
 
     with mock.patch("app.launch.run.launch", here):
         return run_job(config)

@@ -7,7 +7,7 @@ import torch
 from omegaconf import OmegaConf
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from app.cli.command import to_config
+from app.cli.composition import to_config
 from tests.helpers import ORDERS, TEMPLATES, load, metrics, pairs, reference_loss, run, template, tiny_tokenizer
 
 STEP_KEYS = {"step", "epoch", "loss", "grad_norm", "lr", "records", "tokens", "supervised_tokens"}

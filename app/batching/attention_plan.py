@@ -93,34 +93,42 @@ class AttentionPlan:
         return list(map(Segment, queries, self.key_index.split(list(self.key_lengths)), self.ahead))
 
 
-def plan_attention(batch: Batch, owner: Ints, cp_rank: int, cp: int) -> AttentionPlan:
-    """`owner` is the CP rank that holds each of the batch's tokens."""
-    query_lengths, paths = [], []
+def plan_attention(batch: Batch, cp_ranks: Ints, cp_rank: int, cp: int) -> AttentionPlan:
+    """One rank's plan. `cp_ranks` says which rank holds each of the batch's tokens.
+
+    A sample gives a segment for each run of its tokens that one rank holds. Its keys are the sample's tokens through
+    the end of the run. Take one sample of 8 tokens, with cp_ranks = [0, 0, 1, 1, 1, 1, 0, 0]. Rank 0 holds tokens
+    0, 1, 6, 7 and receives 2, 3, 4, 5, and numbers them 0 to 7 in that order. Its first segment has the queries
+    [0, 1] and the keys [0, 1]. Its second has the queries [2, 3] and the keys [0, 1, 4, 5, 6, 7, 2, 3].
+    """
+    query_lengths, key_lists = [], []
     ahead: list[int | None] = []
-    needs = np.zeros((cp, len(owner)), dtype=np.bool_)  # by rank and place
-    for path, own, span_ends in _strands(batch):
-        first = len(path) - own
-        holders = owner[path[first:]]
-        changes = np.flatnonzero(np.diff(holders) | np.diff(span_ends[first:])) + 1
+    needs = np.zeros((cp, len(cp_ranks)), dtype=np.bool_)  # by rank and token
+    for path, own, span_ends in _sequences(batch):
+        shared = len(path) - own
+        holders = cp_ranks[path[shared:]]
+        # A segment ends wherever the rank changes, and wherever a bidirectional span begins or ends.
+        changes = np.flatnonzero(np.diff(holders) | np.diff(span_ends[shared:])) + 1
         for start, end in itertools.pairwise([0, *changes.tolist(), own]):
-            span_end = int(span_ends[first + start])
-            needs[holders[start], path[: span_end or first + end]] = True
+            span_end = int(span_ends[shared + start])
+            keys = path[: span_end or shared + end]
+            needs[holders[start], keys] = True
             if holders[start] == cp_rank:
                 query_lengths.append(end - start)
-                paths.append(path[: span_end or first + end])
-                ahead.append(span_end - first - end if span_end else None)
+                key_lists.append(keys)
+                ahead.append(span_end - shared - end if span_end else None)
 
-    held = np.flatnonzero(owner == cp_rank)
-    needs[owner, np.arange(len(owner))] = False
-    received = [np.flatnonzero(needs[cp_rank] & (owner == rank)) for rank in range(cp)]
+    needs[cp_ranks, np.arange(len(cp_ranks))] = False  # no rank has to be sent its own tokens
+    held = np.flatnonzero(cp_ranks == cp_rank)
+    received = [np.flatnonzero(needs[cp_rank] & (cp_ranks == rank)) for rank in range(cp)]
     exchange = None
     if needs.any():
         sent = [np.flatnonzero(needs[rank, held]) for rank in range(cp)]
         exchange = Exchange(torch.from_numpy(np.concatenate(sent)), tuple(map(len, sent)), tuple(map(len, received)))
 
-    at_hand, local_place = np.concatenate([held, *received]), np.zeros_like(owner)
-    local_place[at_hand] = np.arange(len(at_hand))
-    return AttentionPlan.of(query_lengths, [local_place[path] for path in paths], ahead, exchange)
+    available, local_index = np.concatenate([held, *received]), np.zeros_like(cp_ranks)
+    local_index[available] = np.arange(len(available))
+    return AttentionPlan.of(query_lengths, [local_index[keys] for keys in key_lists], ahead, exchange)
 
 
 def gather_limit(tokens: int) -> int:
@@ -128,14 +136,14 @@ def gather_limit(tokens: int) -> int:
     return max(2 * tokens, _GATHERED_KEYS)
 
 
-def _strands(batch: Batch) -> list[tuple[Ints, int, Ints]]:
-    """Paths, each with how many of its last tokens are its own, and its span ends. In turn they tile the batch."""
+def _sequences(batch: Batch) -> list[tuple[Ints, int, Ints]]:
+    """Each sample and each run of padding: its path, how many of its last tokens are its own, and its span ends."""
     ends = [sample.span_ends for sample in batch.samples]
-    strands = list(zip(batch.paths, np.diff(batch.cu_seqlens).tolist(), ends, strict=True))
+    sequences = list(zip(batch.paths, np.diff(batch.cu_seqlens).tolist(), ends, strict=True))
     padding = np.flatnonzero(batch.padding_mask)
     breaks = np.flatnonzero((np.diff(padding) != 1) | (padding[1:] % _PADDING_RUN == 0)) + 1
-    strands += [(run, len(run), np.zeros_like(run)) for run in np.split(padding, breaks)]
-    return sorted((strand for strand in strands if strand[1]), key=lambda strand: strand[0][-1])
+    sequences += [(run, len(run), np.zeros_like(run)) for run in np.split(padding, breaks)]
+    return sorted((sequence for sequence in sequences if sequence[1]), key=lambda sequence: sequence[0][-1])
 
 
 def _calls(query_lengths: Sequence[int], keys: Sequence[Ints], ahead: Sequence[int | None]) -> Iterator[Call]:

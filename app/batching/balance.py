@@ -1,4 +1,7 @@
-"""Which data-parallel rank takes each of a step's samples, and which of them share a forward pass."""
+"""Load balancing that keeps prefix sharing, for the collators to build on.
+
+A prefix group is a run of samples in `PrefixOrder` in which each shares a prefix with the one before it.
+"""
 
 import itertools
 import math
@@ -7,13 +10,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from app.batching.costs import Costs
-from app.batching.packing import balanced, pack
+from app.batching.packing import balanced
 from app.batching.prefix_tree import PrefixOrder
 
-# What one more forward pass is taken to cost, as a share of the token budget, when bshd weighs it
-# against the padding that it would save.
-_PASS_COST = 1 / 32
-# The largest family that is kept together, as a share of a rank's work. Each is tried.
+# The largest prefix group that is kept together, as a share of a rank's work. Each is tried in turn.
 _GROUP_SHARES = (math.inf, 4.0, 2.0, 1.4, 1.0, 0.5, 0.25, 0.0)
 
 
@@ -22,7 +22,10 @@ def work(ordered: PrefixOrder, costs: Costs) -> float:
 
 
 def across_ranks(ordered: PrefixOrder, costs: Costs, dp: int) -> list[PrefixOrder]:
-    """Spread the samples so that the slowest rank has least to do. Relatives are parted only where that helps."""
+    """Spread the samples so that the slowest rank has least to do. Prefix groups are split only where that helps.
+
+    The groups go to the ranks whole at first, and then halved again and again. The best result is kept.
+    """
     if dp == 1:
         return [ordered]
     own = costs.of_tokens(ordered.shared, ordered.lengths) + costs.per_target * ordered.supervised
@@ -57,23 +60,31 @@ def _prefix_groups(ordered: PrefixOrder, cuts: Sequence[int] = ()) -> list[range
 
 
 def _halves(group: range, ordered: PrefixOrder) -> list[range]:
-    """Cut where least is shared, and of those places nearest the middle."""
+    """Cut where least is shared, and of those cuts the one nearest the middle."""
     shared = ordered.shared[group.start + 1 : group.stop]
     weakest = np.flatnonzero(shared == shared.min())
     cut = 1 + int(weakest[np.abs(weakest - len(shared) // 2).argmin()])
     return [group[:cut], group[cut:]]
 
 
-def _fitting_groups(ordered: PrefixOrder, budget: int) -> list[PrefixOrder]:
-    """Cut families to the budget, so that the fewest tokens are computed twice."""
+def fitting_groups(ordered: PrefixOrder, budget: int) -> list[PrefixOrder]:
+    """Cut the prefix groups to fit the budget, so that the fewest tokens are computed twice.
+
+    A cut before sample i repeats the `shared[i]` tokens that it had in common with its neighbour. Working back from
+    the end, `repeated[i]` is the least that is repeated if a group starts at i, and `cut[i]` is where it then ends.
+
+    Take lengths [60, 70, 60, 70] with shared = [0, 50, 10, 50], and a budget of 140. The first three samples would
+    fit, but a cut after them repeats 50 tokens. The cut after the second repeats only 10, and is chosen.
+    """
     if not ordered.shared.any():
         return [ordered.pick([at]) for at in range(len(ordered))]
-    before = np.concatenate([[0], (ordered.lengths - ordered.shared).cumsum()])
-    furthest = np.searchsorted(before, budget + before[:-1] - ordered.shared, side="right") - 1
+    tokens_before = np.concatenate([[0], (ordered.lengths - ordered.shared).cumsum()])
+    # For each start, the furthest end within the budget. The first sample of a group computes all of its tokens.
+    furthest = np.searchsorted(tokens_before, budget + tokens_before[:-1] - ordered.shared, side="right") - 1
     repeated, cut = np.zeros(len(ordered) + 1, dtype=np.int64), [0] * len(ordered)
     for start in reversed(range(len(ordered))):
         end = max(int(furthest[start]), start + 1)
-        cut[start] = end - int(repeated[end:start:-1].argmin())
+        cut[start] = end - int(repeated[end:start:-1].argmin())  # of equal cuts, the furthest
         repeated[start] = ordered.shared[start] + repeated[cut[start]]
     cuts = [0]
     while cuts[-1] < len(ordered):
@@ -81,54 +92,9 @@ def _fitting_groups(ordered: PrefixOrder, budget: int) -> list[PrefixOrder]:
     return [ordered.pick(group) for group in _prefix_groups(ordered, cuts)]
 
 
-def even_rows(ordered: PrefixOrder, budget: int, at_least: int = 0) -> list[list[int]]:
-    """`thd`: few rows, about equally long, within the budget. A sample over it gets a row of its own."""
-    if ordered.tokens <= budget and at_least <= 1:
-        return [ordered.ids.tolist()] if len(ordered) else []
-    groups = _fitting_groups(ordered, budget)
-    sizes = [group.tokens for group in groups]
-    count = max(math.ceil(sum(min(size, budget) for size in sizes) / budget), at_least)
-    while True:
-        rows = [row for row in balanced(sizes, count, refine=False) if row]
-        if all(len(row) == 1 or sum(sizes[at] for at in row) <= budget for row in rows):
-            return _joined(groups, rows)
-        count += 1 + count // 50
-
-
-def packed_rows(ordered: PrefixOrder, capacity: int) -> list[list[int]]:
-    groups = _fitting_groups(ordered, capacity)
-    return _joined(groups, pack([group.tokens for group in groups], capacity))
-
-
-def _joined(groups: Sequence[PrefixOrder], rows: Sequence[Sequence[int]]) -> list[list[int]]:
+def joined_rows(groups: Sequence[PrefixOrder], rows: Sequence[Sequence[int]]) -> list[list[int]]:
+    """From rows of groups to rows of samples, still in prefix order."""
     return [[sample for at in sorted(row) for sample in groups[at].ids.tolist()] for row in rows]
-
-
-def by_length(widths: Sequence[int], budget: int, dp: int, multiple: int = 1) -> list[list[int]]:
-    """`bshd`: cut the samples, longest first, into the batches with the least padded tokens plus passes.
-
-    All but the last have a `multiple` of rows, wherever the budget holds that many.
-    """
-    order = sorted(range(len(widths)), key=lambda index: -widths[index])
-    cost, cut = np.zeros(len(order) + 1), [0] * len(order)
-    for start in reversed(range(len(order))):
-        width = widths[order[start]]
-        rows = np.arange(1, min(max(budget // width, 1), len(order) - start) + 1)
-        if budget // width >= multiple:
-            rows = rows[(rows % multiple == 0) | (rows == len(order) - start)]
-        totals = rows * width + budget * _PASS_COST + cost[start + rows]
-        cost[start], cut[start] = totals.min(), start + int(rows[totals.argmin()])
-    batches, start = [], 0
-    while start < len(order):
-        batches.append(order[start : cut[start]])
-        start = cut[start]
-    # Halve the largest batches rather than leave a rank idle.
-    while len(batches) % dp and (divisible := [batch for batch in batches if len(batch) > multiple]):
-        largest = max(divisible, key=lambda batch: len(batch) * widths[batch[0]])
-        half = max(len(largest) // 2 // multiple, 1) * multiple
-        batches.remove(largest)
-        batches += [largest[:half], largest[half:]]
-    return batches
 
 
 def deal(groups: Sequence[Sequence[int]], weights: Sequence[float], dp: int) -> list[list[Sequence[int]]]:

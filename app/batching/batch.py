@@ -1,20 +1,23 @@
-"""The three layouts of a micro-batch, before it is cut for context parallelism."""
+"""A collated micro-batch, before it is cut for context parallelism."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from app.batching.prefix_tree import Ints, shared_lengths
+from app.batching.prefix_tree import Ints
 from app.config import CollatorConfig, Layout, Side
 from app.data.sample import IGNORE, Sample
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Arrays of [rows, width]; `thd` and `packed` have one row. Places count through the flattened rows."""
+    """Arrays are [rows, width]; `thd` and `packed` have one row. Token indices count through the flattened rows.
+
+    The model is given neither `cu_seqlens`, `labels` nor `max_seqlen`: its targets and attention plan derive from
+    `paths`. They are the usual view of a batch, for inspecting one and for comparing with other trainers.
+    """
 
     layout: Layout
     input_ids: Ints
@@ -27,9 +30,9 @@ class Batch:
     """The bounds of each sample's slot, padding included. Padding at the end of a flat row is one more slot."""
     samples: Sequence[Sample]
     paths: Sequence[Ints]
-    """The place of each of a sample's tokens. A shared prefix lies in an earlier sample's slot."""
+    """For each sample, the index of each of its tokens. A shared prefix lies in an earlier sample's slot."""
     sample_ids: tuple[int, ...] = ()
-    """In their corpus."""
+    """Each sample's index in its corpus."""
 
     @property
     def labels(self) -> Ints:
@@ -48,44 +51,26 @@ class Batch:
         return max(map(len, self.paths), default=0)
 
 
-def round_up(length: int, multiple: int) -> int:
-    return -(-length // multiple) * multiple
-
-
-def bshd_width(longest: int, collator: CollatorConfig, cp: int) -> int:
-    """Context parallelism cuts each row into 2·cp equal chunks."""
-    return round_up(collator.pad_to_length or longest, math.lcm(collator.pad_to_multiple, 2 * cp if cp > 1 else 1))
-
-
-def collate(samples: Sequence[Sample], collator: CollatorConfig, cp: int, pad_id: int, folded: bool = False) -> Batch:
-    """Lay samples out. No samples give a row of padding, for a rank that must only keep in step.
-
-    If `folded`, a sample leaves out the prefix that it shares with the one before it.
-    """
-    shared = shared_lengths(samples) if folded else np.zeros(len(samples), dtype=np.int64)
-    added = np.array([len(sample) for sample in samples], dtype=np.int64) - shared
-    if collator.layout is Layout.bshd:
-        rows = max(len(samples), 1)
-        slots = [bshd_width(int(added.max(initial=2)), collator, cp)] * rows
-    else:
-        # Documents are not padded for CP, which takes any length. Each rank needs only a token or two.
-        width = collator.budget if collator.layout is Layout.packed else max(added.sum(), 2 * cp)
-        rows, slots = 1, [*added, width - added.sum()] if width > added.sum() else [*added]
-
+def lay_out(samples: Sequence[Sample], added: Ints, slots: Sequence[int], config: CollatorConfig, pad_id: int) -> Batch:
+    """Put the last `added` tokens of each sample in its slot. Its other tokens are those of the sample before it."""
     bounds = np.cumsum([0, *slots])
-    starts = bounds[: len(samples)] if collator.padding_side is Side.right else bounds[1 : len(samples) + 1] - added
+    if config.padding_side is Side.right:
+        starts = bounds[: len(samples)]
+    else:
+        starts = bounds[1 : len(samples) + 1] - added
     input_ids = np.full(bounds[-1], pad_id, dtype=np.int64)
     position_ids = np.zeros(bounds[-1], dtype=np.int64)
     padding_mask = np.ones(bounds[-1], dtype=np.bool_)
     paths: list[Ints] = []
-    for sample, start, skipped in zip(samples, starts.tolist(), shared.tolist(), strict=True):
-        own = np.arange(start, start + len(sample) - skipped)
-        input_ids[own] = sample.input_ids[skipped:]
-        position_ids[own] = np.arange(skipped, len(sample))
+    for sample, start, count in zip(samples, starts.tolist(), added.tolist(), strict=True):
+        own, shared = np.arange(start, start + count), len(sample) - count
+        input_ids[own] = sample.input_ids[shared:]
+        position_ids[own] = np.arange(shared, len(sample))
         padding_mask[own] = False
-        paths.append(np.concatenate([paths[-1][:skipped], own]) if skipped else own)
+        paths.append(np.concatenate([paths[-1][:shared], own]) if shared else own)
+    rows = len(slots) if config.layout is Layout.bshd else 1
     return Batch(
-        layout=collator.layout,
+        layout=config.layout,
         input_ids=input_ids.reshape(rows, -1),
         position_ids=position_ids.reshape(rows, -1),
         padding_mask=padding_mask.reshape(rows, -1),

@@ -5,11 +5,12 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from app.batching.batch import bshd_width, round_up
+from app.arithmetic import round_up
 from app.batching.batcher import Batcher
-from app.batching.prefix_tree import shared_lengths
-from app.batching.sampler import BatchSettings, Step, epoch_steps
-from app.config import DEFAULT_ROW_TOKENS, Layout
+from app.batching.prefix_tree import added_lengths
+from app.batching.sampler import Step, epoch_steps
+from app.config import DEFAULT_ROW_TOKENS, CollatorConfig, Layout
+from app.config.batches import BatchSettings
 from app.data.corpus import Corpus
 
 # A budget keeps the sharing if it computes at most this many times the tokens that no limit would.
@@ -51,11 +52,11 @@ class BudgetSurvey:
 
     def __init__(self, batcher: Batcher, steps: Sequence[Step], longest: int) -> None:
         """`longest` is the whole run's `longest_unit`."""
-        if batcher.collator.layout is Layout.packed:
-            batcher = replace(batcher, collator=replace(batcher.collator, layout=Layout.thd))
+        if batcher.config.layout is Layout.packed:
+            batcher = replace(batcher, config=CollatorConfig(Layout.thd, share_prefixes=batcher.config.share_prefixes))
         self._batcher, self.steps, self.longest = batcher, steps, longest
         self.use = functools.cache(self._use)
-        # Room for the longest sample and some of its relatives, whether or not the survey has met them.
+        # Room for the longest sample and some that share its prefix, whether or not the survey has met them.
         self.roomy = max(round_up(3 * longest // 2, 256), DEFAULT_ROW_TOKENS)
 
     def budgets(self) -> list[int]:
@@ -69,8 +70,8 @@ class BudgetSurvey:
         return sorted({*found, budget})
 
     def repetition(self, budget: int) -> float:
-        """The tokens that this budget computes, over those that are computed where nothing is parted."""
-        if not self._batcher.collator.share_prefixes:
+        """The tokens that this budget computes, over those that are computed with no limit."""
+        if not self._batcher.config.share_prefixes:
             return 1.0
         return self.use(budget).tokens / self.use(_NO_LIMIT).tokens
 
@@ -89,14 +90,11 @@ class BudgetSurvey:
 
     def _sizes(self, step: Step, budget: int) -> list[list[int]]:
         """The tokens in each pass of each data-parallel rank."""
-        collator, corpus = replace(self._batcher.collator, max_tokens=budget), step.corpus
-        assignment = replace(self._batcher, collator=collator).assign(step)
+        batcher = self._batcher.with_budget(budget)
+        assignment = batcher.assign(step)
 
         def size(members: Sequence[int]) -> int:
-            lengths = corpus.lengths[list(members)]
-            if collator.layout is Layout.bshd:
-                return len(members) * bshd_width(int(lengths.max(initial=0)), collator, self._batcher.cp)
-            shared = shared_lengths([*map(corpus.sample, members)]).sum() if assignment.folded else 0
-            return int(lengths.sum() - shared)
+            samples = [step.corpus.sample(index) for index in members]
+            return sum(batcher.collator.slots(added_lengths(samples, assignment.share_prefixes)))
 
         return [[size(members) for members in rank] for rank in assignment.ranks]

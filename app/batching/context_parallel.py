@@ -42,9 +42,9 @@ def token_to_cp_rank(batch: Batch, cp: int, costs: Costs) -> Ints:
             homes[whole[members]] = rank
         loads = np.bincount(homes[whole], work[whole], cp)
         if loads.max() - loads.mean() <= _IMBALANCE * work.sum() / cp:
-            owner = np.repeat(homes, slots)
-            owner[owner < 0] = zigzag(slots[homes < 0], cp)
-            if np.bincount(owner, minlength=cp).all():
-                return owner
+            cp_ranks = np.repeat(homes, slots)
+            cp_ranks[cp_ranks < 0] = zigzag(slots[homes < 0], cp)
+            if np.bincount(cp_ranks, minlength=cp).all():
+                return cp_ranks
         cut += 1 + cut // 2
     return zigzag(slots, cp)

@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from app.batching.attention_plan import AttentionPlan, plan_attention
 from app.batching.batch import Batch
 from app.batching.context_parallel import token_to_cp_rank
 from app.batching.costs import Costs
-from app.batching.prefix_tree import Ints
 
 
 @dataclass(frozen=True)
 class Targets:
-    """The token that each listed position predicts, and the sample (by place in the batch) that it is for."""
+    """The token that each listed position predicts, and the sample (by index in the batch) that it is for."""
 
     positions: Tensor
     tokens: Tensor
@@ -66,8 +66,11 @@ def moved(value: Any, device: torch.device) -> Any:
 
 
 def shard(batch: Batch, cp_rank: int, cp: int, costs: Costs) -> MicroBatch:
-    owner = token_to_cp_rank(batch, cp, costs)
-    held, rows = np.flatnonzero(owner == cp_rank), len(batch.input_ids)
+    cp_ranks = token_to_cp_rank(batch, cp, costs)
+    held, rows = np.flatnonzero(cp_ranks == cp_rank), len(batch.input_ids)
+    uses = np.zeros(len(cp_ranks), dtype=np.int64)
+    for path in batch.paths:
+        uses[path] += 1
 
     def local(array: np.ndarray) -> Tensor:
         return torch.from_numpy(array.ravel()[held].reshape(rows, -1))
@@ -76,19 +79,19 @@ def shard(batch: Batch, cp_rank: int, cp: int, costs: Costs) -> MicroBatch:
         input_ids=local(batch.input_ids),
         position_ids=local(batch.position_ids),
         padding_mask=local(batch.padding_mask),
-        uses=local(np.bincount(np.concatenate([held[:0], *batch.paths]), minlength=len(owner))),
-        targets=_targets(batch, owner, cp_rank),
-        plan=plan_attention(batch, owner, cp_rank, cp),
+        uses=local(uses),
+        targets=_targets(batch, cp_ranks == cp_rank),
+        plan=plan_attention(batch, cp_ranks, cp_rank, cp),
         sample_ids=batch.sample_ids,
     )
 
 
-def _targets(batch: Batch, owner: Ints, cp_rank: int) -> Targets:
+def _targets(batch: Batch, is_held: NDArray[np.bool_]) -> Targets:
     """The one next-token shift, made on whole samples so that no chunk's edge loses a target."""
     found = [np.empty((3, 0), dtype=np.int64)]
     for number, (sample, path) in enumerate(zip(batch.samples, batch.paths, strict=True)):
         trained = np.flatnonzero(sample.supervised)
         found.append(np.stack([path[trained - 1], sample.input_ids[trained], np.full(len(trained), number)]))
-    places, tokens, samples = np.concatenate(found, axis=1)
-    mine, local_place = owner[places] == cp_rank, np.cumsum(owner == cp_rank) - 1
-    return Targets(*(torch.from_numpy(values[mine]) for values in (local_place[places], tokens, samples)))
+    positions, tokens, samples = np.concatenate(found, axis=1)
+    mine, local_index = is_held[positions], np.cumsum(is_held) - 1
+    return Targets(*(torch.from_numpy(values[mine]) for values in (local_index[positions], tokens, samples)))

@@ -38,32 +38,32 @@ def mffd(sizes: Sequence[int], capacity: int, close_gaps: bool = False) -> list[
         room.append(capacity)
         return len(bins) - 1
 
-    def put(place: int, size: int) -> None:
-        bins[place].append(pool.take(size))
-        room[place] -= size
+    def put(at: int, size: int) -> None:
+        bins[at].append(pool.take(size))
+        room[at] -= size
 
-    def fill(place: int) -> None:
-        while (size := pool.largest(room[place])) is not None:
-            if close_gaps and bins[place] and size < room[place] < 3 * size and (pair := pool.pair(room[place])):
+    def fill(at: int) -> None:
+        while (size := pool.largest(room[at])) is not None:
+            if close_gaps and bins[at] and size < room[at] < 3 * size and (pair := pool.pair(room[at])):
                 size = pair[0] if sum(pair) > size else size
-            put(place, size)
+            put(at, size)
 
     # Each large item opens a bin.
     while (size := pool.largest(capacity)) is not None and 2 * size > capacity:
         put(open_bin(), size)
     # Forwards: the largest medium item that fits.
-    for place in range(len(bins)):
-        if (size := pool.largest(room[place])) is not None and 3 * size > capacity:
-            put(place, size)
+    for at in range(len(bins)):
+        if (size := pool.largest(room[at])) is not None and 3 * size > capacity:
+            put(at, size)
     # Backwards, where no medium item went: the smallest small item and the largest that still fits.
-    for place in reversed(range(len(bins))):
+    for at in reversed(range(len(bins))):
         pair = pool.two_smallest(over=capacity // 6)
-        if len(bins[place]) == 1 and len(pair) == 2 and sum(pair) <= room[place]:
-            put(place, pair[0])
-            put(place, pool.largest(room[place]) or pair[1])
+        if len(bins[at]) == 1 and len(pair) == 2 and sum(pair) <= room[at]:
+            put(at, pair[0])
+            put(at, pool.largest(room[at]) or pair[1])
     # Filling one bin at a time with the largest item that fits is first-fit decreasing.
-    for place in range(len(bins)):
-        fill(place)
+    for at in range(len(bins)):
+        fill(at)
     while pool.sizes:
         fill(open_bin())
     return bins
@@ -79,12 +79,12 @@ class _Pool:
         self.sizes = sorted(self._items)
 
     def largest(self, limit: int) -> int | None:
-        place = bisect_right(self.sizes, limit)
-        return self.sizes[place - 1] if place else None
+        at = bisect_right(self.sizes, limit)
+        return self.sizes[at - 1] if at else None
 
     def two_smallest(self, over: int) -> list[int]:
-        place = bisect_right(self.sizes, over)
-        return [size for size in self.sizes[place : place + 2] for _ in self._items[size][:2]][:2]
+        at = bisect_right(self.sizes, over)
+        return [size for size in self.sizes[at : at + 2] for _ in self._items[size][:2]][:2]
 
     def pair(self, limit: int) -> tuple[int, int] | None:
         """Two sizes whose sum comes nearest to the limit, and that are as alike as can be."""
@@ -123,7 +123,7 @@ def balanced(sizes: Sequence[float], count: int, refine: bool = True) -> list[li
     `refine` then lightens the fullest bin, by a move or a swap, for as long as one helps.
     """
     homes = [0] * len(sizes)
-    loads = [(0.0, place) for place in range(count)]
+    loads = [(0.0, at) for at in range(count)]
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
         load, homes[index] = loads[0]
         heapq.heapreplace(loads, (load + sizes[index], homes[index]))

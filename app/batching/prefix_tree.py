@@ -26,18 +26,25 @@ def shared_lengths(samples: Sequence[Sample]) -> Ints:
     return np.where(shared < MIN_SHARE, 0, shared)
 
 
+def added_lengths(samples: Sequence[Sample], share_prefixes: bool) -> Ints:
+    """How many tokens each sample adds to a micro-batch."""
+    lengths = np.array([len(sample) for sample in samples], dtype=np.int64)
+    return lengths - shared_lengths(samples) if share_prefixes else lengths
+
+
 def _common(one: Sample, other: Sample) -> int:
     length = min(len(one), len(other))
     if (differs := one.input_ids[:length] != other.input_ids[:length]).any():
         length = int(differs.argmax())
     # A token in a span depends on all of it, so a span is shared whole or not at all.
-    cut = (span for span in (*one.spans, *other.spans) if span[1] > length)
-    return min([length, *(start for start, _ in (*cut, *set(one.spans) ^ set(other.spans)))])
+    unfinished = [span for span in (*one.spans, *other.spans) if span[1] > length]
+    unequal = set(one.spans) ^ set(other.spans)
+    return min([length, *(start for start, _ in (*unfinished, *unequal))])
 
 
 @dataclass(frozen=True)
 class PrefixOrder:
-    """One entry for each sample, in each array."""
+    """Each array has an entry for each sample. `shared` is how many tokens it takes from the one before it."""
 
     ids: Ints
     lengths: Ints
@@ -57,10 +64,10 @@ class PrefixOrder:
         """One entry for each pair, whose sides stay side by side and share their prompt."""
         common = [int(shared_lengths(pair)[1]) for pair in pairs]
         prompts = [Sample(one.input_ids[:n], one.supervised[:n]) for (one, _), n in zip(pairs, common, strict=True)]
-        lineup = cls.of_samples(range(len(pairs)), prompts)
+        by_prompt = cls.of_samples(range(len(pairs)), prompts)
         lengths = np.array([len(one) + len(other) for one, other in pairs]) - common
         supervised = np.array([sum(np.count_nonzero(side.supervised) for side in pair) for pair in pairs])
-        return cls(np.asarray(ids)[lineup.ids], lengths[lineup.ids], supervised[lineup.ids], lineup.shared)
+        return cls(np.asarray(ids)[by_prompt.ids], lengths[by_prompt.ids], supervised[by_prompt.ids], by_prompt.shared)
 
     @classmethod
     def unshared(cls, ids: Ints, lengths: Ints, supervised: Ints) -> "PrefixOrder":
@@ -74,9 +81,9 @@ class PrefixOrder:
         """How many are computed."""
         return int((self.lengths - self.shared).sum())
 
-    def pick(self, places: Sequence[int] | Ints) -> "PrefixOrder":
+    def pick(self, indices: Sequence[int] | Ints) -> "PrefixOrder":
         """Some of the samples, still in order."""
-        chosen = np.sort(np.asarray(places, dtype=np.int64))
+        chosen = np.sort(np.asarray(indices, dtype=np.int64))
         shared = np.zeros_like(chosen)
         if len(chosen) > 1:
             shared[1:] = np.minimum.reduceat(self.shared[: chosen[-1] + 1], chosen[:-1] + 1)

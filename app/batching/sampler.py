@@ -1,4 +1,8 @@
-"""Which records make each optimizer step. Every rank derives the same steps, without communication."""
+"""Which records make each optimizer step. Every rank derives the same steps, without communication.
+
+A checkpoint holds only a `Position`. A change to the packing or to the order of random draws here would make a
+resumed run repeat or skip records, so tests/releases pins the order of steps.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,10 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from app.arithmetic import ceil_div, round_up
 from app.batching.packing import in_order, pack
-from app.config import DEFAULT_BATCH_SIZE, DEFAULT_ROW_TOKENS, Config, Layout, TrainConfig
+from app.config.batches import BatchSettings, RunLength
 from app.data.corpus import Corpus
-from app.data.dataset import Data
 from app.data.stream import Stream
 from app.prefetch import one_ahead
 
@@ -26,7 +30,7 @@ _WHOLE_EPOCH, _WINDOW = 2**20, 2**16
 
 @dataclass(frozen=True)
 class Position:
-    """A place in the data, between two steps."""
+    """A point in the data, between two steps."""
 
     epoch: int = 1
     window: int = 0
@@ -51,50 +55,21 @@ class Step:
     after: Position = Position()
     """Where a run goes on once it has taken this step."""
 
-
-@dataclass(frozen=True)
-class BatchSettings:
-    """All that decides a step's records, apart from the data."""
-
-    records: int = DEFAULT_BATCH_SIZE
-    tokens: int | None = None
-    row_tokens: int | None = None
-    shuffle: bool = True
-    seed: int = 0
-    bucket_records: int | None = None
-    multiple: int = 1
-
-    @classmethod
-    def of(cls, config: Config) -> "BatchSettings":
-        train = config.train
-        row = train.row_tokens
-        if row is None and train.batch_tokens is not None and train.bucket_records is None:
-            if config.collator.layout is Layout.packed:
-                row = config.collator.budget
-            elif (
-                train.shuffle
-                and train.batch_tokens % DEFAULT_ROW_TOKENS == 0
-                and config.dataset.max_length <= DEFAULT_ROW_TOKENS
-            ):
-                row = DEFAULT_ROW_TOKENS  # the steps of `packed` at its default, whatever max_tokens is here
-        records, buckets = train.batch_size or DEFAULT_BATCH_SIZE, (train.bucket_records, train.batch_multiple)
-        return cls(records, train.batch_tokens, row, train.shuffle, train.seed, *buckets)
-
-    def window(self, wanted: int) -> int:
-        """At least this many records, and no short step at their end where that can be known."""
-        unit = self.records if self.tokens is None else self.multiple
-        return wanted + -wanted % unit
+    @property
+    def units(self) -> tuple[int, ...]:
+        """What a collator assigns: each sample or, since a pair's loss needs both sides, each pair's first sample."""
+        return self.samples[::2] if self.corpus.paired else self.samples
 
 
-def all_steps(data: Data, settings: BatchSettings, start: Position | None = None) -> Iterator[Step]:
+def all_steps(data: Corpus | Stream, settings: BatchSettings, start: Position | None = None) -> Iterator[Step]:
     """Steps without end. Those before `start` are not gone through."""
     start = start or Position()
-    if data.stream is not None:
-        yield from _streamed_steps(data.stream, settings, start)
+    if isinstance(data, Stream):
+        yield from _streamed_steps(data, settings, start)
         return
-    yield from epoch_steps(data.train, settings, start.epoch, start.window, start.steps)
+    yield from epoch_steps(data, settings, start.epoch, start.window, start.steps)
     for epoch in itertools.count(start.epoch + 1):
-        yield from epoch_steps(data.train, settings, epoch)
+        yield from epoch_steps(data, settings, epoch)
 
 
 def epoch_steps(corpus: Corpus, settings: BatchSettings, epoch: int, window: int = 0, taken: int = 0) -> Iterator[Step]:
@@ -103,31 +78,39 @@ def epoch_steps(corpus: Corpus, settings: BatchSettings, epoch: int, window: int
         yield from _steps(corpus, arranged, settings, Position(epoch, number, taken if number == window else 0))
 
 
-def count_steps(corpus: Corpus, settings: BatchSettings, train: TrainConfig) -> int:
-    if train.max_steps is not None:
-        return train.max_steps
-    windows = (window for epoch in range(train.epochs) for window in _windows(corpus, settings, epoch + 1, 0))
+def count_steps(data: Corpus | Stream, settings: BatchSettings, length: RunLength) -> int:
+    if length.max_steps is not None:
+        return length.max_steps
+    assert isinstance(data, Corpus), "a stream needs train.max_steps"
+    windows = (window for epoch in range(length.epochs) for window in _windows(data, settings, epoch + 1, 0))
     return sum(len(arranged) for _, arranged in windows)
 
 
+def _window_size(settings: BatchSettings, at_least: int) -> int:
+    """In records, rounded up so that the window does not end in a short step, where that can be known."""
+    return round_up(at_least, settings.records if settings.tokens is None else settings.multiple)
+
+
 def _windows(corpus: Corpus, settings: BatchSettings, epoch: int, first: int) -> Iterator[tuple[int, list[Members]]]:
+    """From window number `first` on, each with its steps."""
     rng = np.random.default_rng([settings.seed, epoch])
     records = corpus.epoch_records(epoch)
     records = rng.permutation(records) if settings.shuffle else records
-    size = settings.window(settings.bucket_records or (_WINDOW if len(records) > _WHOLE_EPOCH else len(records)))
-    for number in range(first, -(-len(records) // size)):
-        own = np.random.default_rng([settings.seed, epoch, number]) if number else rng
-        yield number, _arrange(corpus, records[number * size :][:size], settings, own)
+    usual_size = _WINDOW if len(records) > _WHOLE_EPOCH else len(records)
+    size = _window_size(settings, settings.bucket_records or usual_size)
+    for number in range(first, ceil_div(len(records), size)):
+        own_rng = np.random.default_rng([settings.seed, epoch, number]) if number else rng
+        yield number, _arrange(corpus, records[number * size : (number + 1) * size], settings, own_rng)
 
 
 def _streamed_steps(stream: Stream, settings: BatchSettings, start: Position) -> Iterator[Step]:
     """A buffer is shuffled whole, so a position is where it was filled from, and how many steps it has given."""
-    abandoned, size = Event(), settings.window(stream.lanes[0].config.shuffle_buffer)
+    abandoned, size = Event(), _window_size(settings, stream.shuffle_buffer)
     buffers = stream.buffers(size, settings.seed if settings.shuffle else None, start.cursors, abandoned)
     for number, buffer in enumerate(one_ahead(buffers, abandoned), start=start.window):
         rng, count = np.random.default_rng([settings.seed, number]), len(buffer.corpus)
         records = rng.permutation(count) if settings.shuffle else np.arange(count)
-        bucket = settings.window(settings.bucket_records or count)
+        bucket = _window_size(settings, settings.bucket_records or count)
         arranged = [
             members
             for at in range(0, count, bucket)

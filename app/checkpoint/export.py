@@ -8,14 +8,15 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.core_model_loading import revert_weight_conversion
 
+from app.compat.models import as_stored, mark_as_own_file
 from app.config import ModelConfig
 from app.messages import warn
+from app.model.forward import ModelWithLoss
 from app.model.loading import as_ids, empty_model
 from app.model.lora import merged, plain_tensors, save_adapter
-from app.model.weights import by_layer
-from app.training.engine import Engine
+from app.model.traits import by_layer
+from app.parallel.mesh import Mesh
 
 # The bytes after which a file is closed. A file's tensors are all in host memory at once.
 _FILE_BYTES, _SHARDED_FILE_BYTES = 2**33, 2**28
@@ -25,13 +26,18 @@ class Exporter:
     """Every rank makes the same calls. Only the main rank gives a folder."""
 
     def __init__(
-        self, engine: Engine, base: ModelConfig, tokenizer: PreTrainedTokenizerBase, stop_ids: Sequence[int]
+        self,
+        loss_model: ModelWithLoss,
+        mesh: Mesh,
+        base: ModelConfig,
+        tokenizer: PreTrainedTokenizerBase,
+        stop_ids: Sequence[int],
     ) -> None:
-        self._model, self._base, self._tokenizer = engine.loss_model.model, base, tokenizer
-        self._sharded = engine.sharded
-        with engine.loss_model.own_attention():
+        self._model, self._base, self._tokenizer = loss_model.model, base, tokenizer
+        self._sharded = mesh.topology.sharded
+        with loss_model.own_attention():
             self._plain = empty_model(base, self._model.config)  # as the export's reader will build it
-        self._plain.generation_config = _generation(self._model, stop_ids, speak=engine.mesh.is_main)
+        self._plain.generation_config = _generation(self._model, stop_ids, speak=mesh.is_main)
 
     def adapter(self, folder: Path | None) -> None:
         save_adapter(self._model, self._base, folder)
@@ -70,7 +76,7 @@ def _write_weights(layers: Iterator[dict[str, Tensor]], plain: PreTrainedModel, 
 
     for layer in layers:
         # Under the names and shapes that the model's own files have, which inference engines expect.
-        pending |= {name: tensor.contiguous() for name, tensor in revert_weight_conversion(plain, layer).items()}
+        pending |= {name: tensor.contiguous() for name, tensor in as_stored(plain, layer).items()}
         total += sum(tensor.nbytes for tensor in layer.values())
         del layer
         if sum(tensor.nbytes for tensor in pending.values()) >= limit:
@@ -91,7 +97,7 @@ def _write_weights(layers: Iterator[dict[str, Tensor]], plain: PreTrainedModel, 
 def _generation(model: PreTrainedModel, stop_ids: Sequence[int], speak: bool) -> GenerationConfig:
     generation = deepcopy(model.generation_config)
     generation.eos_token_id = list(dict.fromkeys([*stop_ids, *as_ids(generation.eos_token_id)])) or None
-    generation._from_model_config = False  # or transformers would derive it from config.json again
+    mark_as_own_file(generation)
     try:
         generation.validate(strict=True)
     except ValueError:  # transformers loads such a config, and then refuses to save it

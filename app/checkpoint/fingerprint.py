@@ -1,4 +1,4 @@
-"""What a run is made of, in a form that tells a later start, or another machine, what differs."""
+"""What a run is made of, in a form that tells a later start, or another node, what differs."""
 
 import hashlib
 import json
@@ -10,15 +10,21 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from app.config import Config
+from app.config import LoraConfig
+from app.config.resolved import ResolvedConfig
+from app.config.sources import DataSources
+from app.data.corpus import Corpus
 from app.data.dataset import Data
-from app.data.prepare import NOT_IN_KEY, software
+from app.data.store.key import NOT_IN_KEY, software, users_code
+from app.data.stream import Stream
 from app.digests import file_digests
 from app.model.loading import saved_config
 
 Facts = dict[str, Any]
 
 _INCIDENTAL = {"transformers_version", "_name_or_path", "_commit_hash"}
+# Earlier releases had neither, so a checkpoint without one is from a run that did not set it.
+_OWN_CODE_KEYS = ("objective._target_", "optimizer._target_")
 
 
 class Digest(StrEnum):
@@ -30,11 +36,12 @@ class Digest(StrEnum):
     data_files = "the contents of the data set's files"
     chat_template = "the chat template"
     tokenizer = "the tokenizer's rules"
+    users_code = "the code of dataset.transform or dataset._target_"
 
 
 @dataclass(frozen=True)
 class RunFingerprint:
-    """Contents count, and paths do not: a run may move, with its model and data, to another machine.
+    """Contents count, and paths do not: a run may move, with its model and data, to another cluster.
 
     In `Facts`, a name with a space stands for a digest, and any other is a key of the config.
     """
@@ -51,53 +58,80 @@ class RunFingerprint:
     shards: Sequence[str] = ()
     """The files of a stream."""
 
-    @classmethod
-    def of(
-        cls, config: Config, tokenizer: PreTrainedTokenizerBase, data: Data, weights: list[Path], rows: tuple[int, ...]
-    ) -> "RunFingerprint":
-        """`rows` are the tokens whose embeddings train beside an adapter."""
-        lora, architecture = config.lora, saved_config(config.model) | config.model.config
-        model = {
-            Digest.weights: _digest(file_digests(weights)),
-            Digest.vocabulary: _digest(sorted(tokenizer.get_vocab().items())),
-            Digest.trained_tokens: _digest(rows),
-            "model.random_init": config.model.random_init,
-            "objective.name": config.objective.name,
-            "lora.rank": lora.rank,
-            "lora.alpha": lora.rank and (lora.alpha or 2 * lora.rank),
-            "lora.targets": lora.targets and sorted(lora.targets),
-        }
-        sources: Facts = {
-            Digest.data_files: _digest([part.fingerprint for part in data.train.parts]),
-            Digest.chat_template: _digest(tokenizer.chat_template),
-            Digest.tokenizer: _digest([tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map]),
-        }
-        sources |= _flat("dataset", {k: v for k, v in asdict(config.dataset).items() if k not in NOT_IN_KEY})
-        tokens, shards = data.train.digest, []
-        if data.stream is not None:  # whose tokens are not known, and which may need to skip what it meets
-            del sources["dataset.skip_bad_records"], sources[Digest.data_files]
-            sources["dataset.blend"] = {
-                name: {key: value for key, value in entry.items() if key not in (*NOT_IN_KEY, "skip_bad_records")}
-                for name, entry in config.dataset.blend.items()
-            }
-            tokens = _digest({name: value for name, value in sources.items() if name != "dataset.eval_sets"})
-            shards = [f"{lane.name} {shard.id}".strip() for lane in data.stream.lanes for shard in lane.shards]
-        tuning = _flat("optimizer", asdict(config.optimizer)) | _flat("objective", asdict(config.objective))
-        tuning |= {"train.precision": config.train.precision, "lora.dropout": lora.dropout}
-        return cls(
-            model=_plain(model),
-            architecture=_plain({key: value for key, value in architecture.items() if key not in _INCIDENTAL}),
-            tokens=tokens,
-            sources=_plain(sources),
-            software=software(),
-            held_out=_digest([corpus.digest for corpus in data.held_out.values()]),
-            tuning=_plain(tuning),
-            shards=shards,
-        )
-
     def model_changes(self, old: "RunFingerprint") -> list[str]:
-        before = dict.fromkeys(self.architecture) | old.architecture
-        return changes(old.model, self.model) + [f"model.config.{c}" for c in changes(before, self.architecture)]
+        model = dict.fromkeys(_OWN_CODE_KEYS) | old.model
+        architecture = dict.fromkeys(self.architecture) | old.architecture
+        return changes(model, self.model) + [f"model.config.{c}" for c in changes(architecture, self.architecture)]
+
+    def source_changes(self, old: "RunFingerprint") -> list[str]:
+        return changes({Digest.users_code.value: None} | old.sources, self.sources)
+
+
+def fingerprint_run(
+    config: ResolvedConfig, tokenizer: PreTrainedTokenizerBase, data: Data, weights: list[Path], rows: tuple[int, ...]
+) -> RunFingerprint:
+    """`rows` are the tokens whose embeddings train beside an adapter."""
+    base, lora = config.model.base, config.model.lora or LoraConfig()
+    model = {
+        Digest.weights: _digest(file_digests(weights)),
+        Digest.vocabulary: _digest(sorted(tokenizer.get_vocab().items())),
+        Digest.trained_tokens: _digest(rows),
+        "model.random_init": base.random_init,
+        "objective.name": config.objective.name,
+        "objective._target_": _without_folder(config.objective._target_),
+        "optimizer._target_": _without_folder(config.optimizer._target_),
+        "lora.rank": lora.rank,
+        "lora.alpha": lora.alpha,
+        "lora.targets": lora.targets and sorted(lora.targets),
+    }
+    tuning = _flat("optimizer", asdict(config.optimizer)) | _flat("objective", asdict(config.objective))
+    tuning |= {"train.precision": config.model.precision, "lora.dropout": lora.dropout}
+    architecture = saved_config(base) | base.config
+
+    sources = _source_facts(config.data, tokenizer, data.train)
+    if isinstance(data.train, Stream):  # whose tokens are not known, so that their causes stand for them
+        tokens = _digest({name: value for name, value in sources.items() if name != "dataset.eval_sets"})
+        shards = [f"{source.name} {shard.id}".strip() for source in data.train.sources for shard in source.shards]
+    else:
+        tokens, shards = data.train.digest, []
+    return RunFingerprint(
+        model=_plain(model),
+        architecture=_plain({key: value for key, value in architecture.items() if key not in _INCIDENTAL}),
+        tokens=tokens,
+        sources=_plain(sources),
+        software=software(),
+        held_out=_digest([corpus.digest for corpus in data.held_out.values()]),
+        tuning=_plain({key: value for key, value in tuning.items() if key not in _OWN_CODE_KEYS}),
+        shards=shards,
+    )
+
+
+def _source_facts(sources: DataSources, tokenizer: PreTrainedTokenizerBase, train: Corpus | Stream) -> Facts:
+    """A stream's checkpoints hold the digest of these in this order. So a new fact is left out unless it is used."""
+    facts: Facts = {}
+    left_out = {*NOT_IN_KEY, "transform", "_target_"}  # the last two count by their code
+    if isinstance(train, Stream):
+        left_out.add("skip_bad_records")  # a resumed stream may need it, to get past what stopped it
+    else:
+        facts[Digest.data_files] = _digest([part.fingerprint for part in train.parts])
+    facts[Digest.chat_template] = _digest(tokenizer.chat_template)
+    facts[Digest.tokenizer] = _digest([tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map])
+
+    def kept(settings: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in settings.items() if key not in left_out}
+
+    facts |= _flat("dataset", kept(asdict(sources.common)))
+    if isinstance(train, Stream):
+        facts["dataset.blend"] = {name: kept(entry) for name, entry in sources.common.blend.items()}
+    configs = [source.config for source in sources.train]
+    if any(code := [users_code(config) for config in configs]):
+        names = [[_without_folder(config.transform), _without_folder(config._target_)] for config in configs]
+        facts[Digest.users_code] = _digest([code, names])
+    return facts
+
+
+def _without_folder(spec: str | None) -> str | None:
+    return spec and Path(spec).name
 
 
 def changes(old: Facts, new: Facts) -> list[str]:

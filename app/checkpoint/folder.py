@@ -1,4 +1,4 @@
-"""The checkpoints/ folder: which checkpoints are whole, and which are kept."""
+"""The checkpoints/ folder: which checkpoints are intact, and which are kept."""
 
 import re
 from collections.abc import Sequence
@@ -25,15 +25,11 @@ def describe(paths: Sequence[Path]) -> Files:
     return {path.name: (path.stat().st_size, digest) for path, digest in zip(paths, file_digests(paths), strict=True)}
 
 
-def folder_of(root: Path, step: int) -> Path:
-    return root / f"step-{step:08d}"
-
-
 def newest_first(root: Path) -> list[Path]:
     return sorted((path for path in root.glob("step-*") if re.fullmatch(r"step-\d+", path.name)), reverse=True)
 
 
-def prune(root: Path, keep: int, best_step: int | None) -> None:
+def prune(root: Path, keep: int, best: Path | None) -> None:
     for folder in newest_first(root)[keep:]:
-        if best_step is None or folder != folder_of(root, best_step):
+        if folder != best:
             remove(folder)

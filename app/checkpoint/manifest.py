@@ -10,8 +10,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from app.batching.sampler import BatchSettings, Position
+from app.batching.sampler import Position, Step
 from app.checkpoint.fingerprint import RunFingerprint
+from app.config.batches import BatchSettings
 from app.messages import UserError, first_line, warn
 
 CHECKPOINT_VERSION = 1
@@ -31,6 +32,12 @@ class Progress:
     position: Position = field(default_factory=Position)
     best_step: int | None = None
     best_loss: float | None = None
+    stream_stop_ids: tuple[int, ...] = ()
+    """The stop tokens that a stream has trained so far, which the export must list."""
+
+    def after(self, step: Step, streamed: bool) -> "Progress":
+        stop_ids = sorted({*self.stream_stop_ids, *step.corpus.stop_ids}) if streamed else ()
+        return replace(self, step=self.step + 1, position=step.after, stream_stop_ids=tuple(stop_ids))
 
     def evaluated(self, loss: float) -> "Progress":
         better = loss < (math.inf if self.best_loss is None else self.best_loss)
@@ -91,6 +98,7 @@ def _read_progress(saved: dict[str, Any]) -> Progress:
         ),
         best_step=saved["best_step"],
         best_loss=saved["best_loss"],
+        stream_stop_ids=tuple(saved.get("stream_stop_ids", ())),
     )
 
 
@@ -136,6 +144,7 @@ def _stored(checkpoint: Checkpoint) -> dict[str, Any]:
             },
             "best_step": progress.best_step,
             "best_loss": progress.best_loss,
+            **({"stream_stop_ids": progress.stream_stop_ids} if progress.stream_stop_ids else {}),
         },
         "run": {
             "id": run.id,

@@ -1,4 +1,4 @@
-"""A job's output folder."""
+"""A job's output folder. This imports no torch, since the commands need it at once."""
 
 import itertools
 import re
@@ -13,11 +13,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 
-from app.atomic import partial_of, set_aside
+from app.atomic import partial_of, published_file, set_aside
 from app.config import Config
 from app.messages import UserError, say, warn
-from app.report.metrics import read_metrics
-from app.training.metrics import cut_metrics
+from app.report.metrics import cut_metrics, read_metrics
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,13 @@ class Outputs:
     @property
     def checkpoints(self) -> Path:
         return self.folder / "checkpoints"
+
+    @property
+    def config(self) -> Path:
+        return self.folder / "config.yaml"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:08d}"
 
     def last_step(self) -> int:
         lines = read_metrics(self.metrics)[0] if self.metrics.exists() else []
@@ -81,9 +87,8 @@ class Outputs:
             raise UserError(f"Cannot write to {self.folder}: {error.strerror}.") from None
 
     def save_config(self, config: Config) -> None:
-        saved = self.folder / "config.yaml"
-        OmegaConf.save(_literal(asdict(config)), partial_of(saved))
-        partial_of(saved).replace(saved)
+        with published_file(self.config) as partial:
+            OmegaConf.save(_literal(asdict(config)), partial)
 
     def _clear_exports(self) -> None:
         exports = (self.adapter, self.best_model, self.model)

@@ -1,4 +1,4 @@
-"""Where a job starts: at step 1, or after the newest whole checkpoint in its folder, if that is this run's."""
+"""Where a job starts: at step 1, or after the newest intact checkpoint in its folder, if that is this run's."""
 
 import os
 import secrets
@@ -6,18 +6,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from app.atomic import set_aside
-from app.batching.sampler import BatchSettings, count_steps
+from app.batching.sampler import count_steps
 from app.checkpoint.fingerprint import Digest, RunFingerprint, changes
-from app.checkpoint.folder import folder_of, newest_first, verify
+from app.checkpoint.folder import newest_first, verify
 from app.checkpoint.manifest import Checkpoint, Damaged, Progress, Run, read_manifest
 from app.checkpoint.outputs import Outputs
-from app.config import Config
+from app.config.batches import BatchSettings
 from app.config.execution import Execution
+from app.config.resolved import ResolvedConfig
 from app.data.corpus import Corpus
 from app.data.sources.shards import SKIP_FIX
-from app.launch.devices import Device
-from app.launch.job import Job, model_shape
-from app.launch.planner import plan_execution
+from app.data.stream import Stream
 from app.messages import UserError, say, warn
 
 _BATCH_KEYS = {
@@ -40,64 +39,55 @@ class StartState:
     progress: Progress
     execution: Execution
 
-    def checkpoint(self, step: int) -> Path:
-        return folder_of(self.outputs.checkpoints, step)
 
-
-def plan_run(job: Job, fingerprint: RunFingerprint, outputs: Outputs, device: Device) -> StartState:
-    """A refusal leaves the folder as it is."""
-    run, progress = _starting_point(job.config, job.data.train, fingerprint, outputs)
-    execution = plan_execution(job.config, job.data, model_shape(job), device, run.batches, run.steps)
-    return StartState(outputs, run, progress, execution)
-
-
-def _starting_point(
-    config: Config, corpus: Corpus, fingerprint: RunFingerprint, outputs: Outputs
+def find_start(
+    config: ResolvedConfig, data: Corpus | Stream, fingerprint: RunFingerprint, outputs: Outputs
 ) -> tuple[Run, Progress]:
-    batches = BatchSettings.of(config)
-    start, damaged = _newest_whole(outputs.checkpoints)
+    """A refusal leaves the folder as it is."""
+    batches = config.batches
+    start, damaged = _newest_intact(outputs.checkpoints)
     if start is None:
         if outputs.model.exists():
             raise UserError(f"{outputs.folder} holds a finished run. Set another output_dir, or delete it.")
         if damaged:
-            raise UserError(f"No checkpoint is whole. To start again from step 1, delete {outputs.checkpoints}.")
+            raise UserError(f"All checkpoints are damaged. To start again from step 1, delete {outputs.checkpoints}.")
         run_id = os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4)
-        return Run(run_id, count_steps(corpus, batches, config.train), batches, fingerprint), Progress()
+        return Run(run_id, count_steps(data, batches, config.length), batches, fingerprint), Progress()
 
-    if config.train.row_tokens is None and batches.tokens is not None and batches.bucket_records is None:
-        # The collator chose the rows for which the epochs are packed. They outlast a change of collator.
+    if config.given.train.row_tokens is None and batches.tokens is not None and batches.bucket_records is None:
+        # The collator chose the rows for which the epochs are packed. They stay the same if the collator changes.
         batches = replace(batches, row_tokens=start.run.batches.row_tokens)
     _require_same_run(start, fingerprint, batches, config.checkpoint.keep_best)
-    _require_shards(start.run.fingerprint, fingerprint, config.dataset.skip_missing_shards)
-    run = Run(start.run.id, count_steps(corpus, batches, config.train), batches, fingerprint)
+    _require_shards(start.run.fingerprint, fingerprint, config.data.common.skip_missing_shards)
+    run = Run(start.run.id, count_steps(data, batches, config.length), batches, fingerprint)
     _require_steps_left(start, run.steps, outputs)
 
     for folder in damaged:
         set_aside(folder, folder.name + "{}.damaged")
     say(f"Resuming after step {start.progress.step}, from {start.folder}.")
     if run.steps != start.run.steps:
-        warn(f"The run had {start.run.steps} steps. From here, its rate follows the schedule for {run.steps}.")
+        warn(f"The run had {start.run.steps} steps. From here, its learning rate follows the schedule for {run.steps}.")
     if changed := changes(start.run.fingerprint.tuning, fingerprint.tuning):
         warn(f"Changed since the checkpoint, and used from here on: {'; '.join(changed)}.")
     return run, _with_usable_best(start, outputs, config.checkpoint.keep_best)
 
 
-def _newest_whole(root: Path) -> tuple[Checkpoint | None, list[Path]]:
+def _newest_intact(root: Path) -> tuple[Checkpoint | None, list[Path]]:
     """With the newer ones that are not."""
     damaged: list[Path] = []
     for folder in newest_first(root):
-        if found := _whole(folder):
+        if found := _intact(folder):
             return found, damaged
         damaged.append(folder)
     return None, damaged
 
 
-def _whole(folder: Path) -> Checkpoint | None:
+def _intact(folder: Path) -> Checkpoint | None:
     try:
         checkpoint = read_manifest(folder)
         verify(checkpoint)
     except Damaged as error:
-        warn(f"The checkpoint {folder} is damaged, and is passed over: {error}.")
+        warn(f"The checkpoint {folder} is damaged, and is skipped: {error}.")
         return None
     except OSError as error:
         raise UserError(f"Could not read {error.filename or folder}: {error.strerror}.") from None
@@ -109,11 +99,11 @@ def _require_same_run(start: Checkpoint, new: RunFingerprint, batches: BatchSett
     before, now = ({key: getattr(b, name) for name, key in _BATCH_KEYS.items()} for b in (start.run.batches, batches))
     different = new.model_changes(old) + changes(before, now)
     if new.tokens != old.tokens:
-        causes = changes(old.sources, new.sources)
+        causes = new.source_changes(old)
         if new.software == old.software:
             different += causes or ["the data set's tokens"]
         else:
-            # Another version of tokenizers may write the same rules otherwise.
+            # Another version of tokenizers may write the same rules differently.
             different += [cause for cause in causes if cause != Digest.tokenizer]
     different += [f"the new or changed shard {shard}" for shard in sorted({*new.shards} - {*old.shards})[:3]]
     if new.held_out != old.held_out and keep_best and start.progress.best_step is not None:
@@ -125,7 +115,7 @@ def _require_same_run(start: Checkpoint, new: RunFingerprint, batches: BatchSett
             + "To resume, undo that. To start a new run, set another output_dir."
         )
     if new.tokens != old.tokens:
-        warn("Since the checkpoint, an upgrade has changed how the same data is tokenized. The run goes on with that.")
+        warn("An upgrade since the checkpoint has changed how the same data is tokenized. The new tokens are used.")
     if new.held_out != old.held_out:
         warn("The held-out data has changed since the checkpoint, so earlier evaluations are not comparable.")
 
@@ -142,7 +132,7 @@ def _require_steps_left(start: Checkpoint, steps: int, outputs: Outputs) -> None
     done = start.progress.step
     if outputs.model.exists() and steps <= (finished := max(outputs.last_step(), done)):
         raise UserError(
-            f"{outputs.folder} holds a finished run of {finished} steps. To go on with it, raise train.max_steps "
+            f"{outputs.folder} holds a finished run of {finished} steps. To continue it, raise train.max_steps "
             "or train.epochs. Otherwise set another output_dir, or delete it."
         )
     if steps < done:
@@ -155,6 +145,6 @@ def _with_usable_best(start: Checkpoint, outputs: Outputs, keep_best: bool) -> P
         return progress
     if not keep_best:
         warn(f"checkpoint.keep_best is now off, so the best checkpoint, of step {progress.best_step}, may be pruned.")
-    elif progress.best_step == progress.step or _whole(folder_of(outputs.checkpoints, progress.best_step)):
+    elif progress.best_step == progress.step or _intact(outputs.checkpoint(progress.best_step)):
         return progress
     return replace(progress, best_step=None, best_loss=None)

@@ -8,9 +8,14 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
+from app.config.suggestions import suggestion
+from app.messages import UserError
+
 _OVERRIDE = re.compile(r"(\+{0,2}[\w.@/-]+=)(.+)", re.S)
 _FLAGS_WITH_VALUE = {"-c", "--cfg", "-p", "--package", "--experimental-rerun"}
 _FLAGS_WITH_VALUE |= {"-cp", "--config-path", "-cn", "--config-name", "-cd", "--config-dir"}
+_HYDRA_FLAGS = _FLAGS_WITH_VALUE | {"--help", "--hydra-help", "--version", "--resolve", "--run", "--multirun"}
+_HYDRA_FLAGS |= {"--shell-completion", "--info"}
 _SWEEP_FUNCTION = re.compile(r"(choice|range|interval|glob|tag|sort|shuffle|int|float|str|bool)\(")
 
 
@@ -23,6 +28,17 @@ def flags_last(arguments: Sequence[str]) -> list[str]:
         is_value = before in _FLAGS_WITH_VALUE or (before in ("-i", "--info") and argument.replace("-", "").isalpha())
         (flags if argument.startswith("-") or is_value else overrides).append(argument)
     return overrides + flags
+
+
+def require_no_trainer_flags(arguments: Sequence[str]) -> None:
+    """Other trainers take their settings as flags, such as --learning_rate 2e-5."""
+    for argument in arguments:
+        name = argument.partition("=")[0]
+        if name.startswith("--") and not any(flag.startswith(name) for flag in _HYDRA_FLAGS):
+            key = name.removeprefix("--").replace("-", "_")
+            raise UserError(
+                f"There is no flag {name}. Settings are written KEY=VALUE. {suggestion(key) or 'See --help.'}"
+            )
 
 
 def quoted(arguments: Sequence[str]) -> list[str]:

@@ -1,11 +1,9 @@
 """The groups and recipes that there are to choose from."""
 
-import difflib
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import fields, is_dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from hydra.core.config_store import ConfigStore
@@ -13,6 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from app.config import Config
+from app.config.suggestions import schema_keys, unknown_key
 from app.messages import UserError, say
 
 _PACKAGE = Path(__file__).parents[1]
@@ -24,19 +23,28 @@ OWN_RECIPES = Path("recipes")
 _RECIPE = re.compile(r"\+{0,2}recipe=([^\[(]+)")
 # With these, Hydra has other places in which to find a recipe or a group's choice.
 _SEARCH_OPTIONS = ("--config-", "-cd", "-cp", "-cn", "hydra.searchpath")
+_PATH_KEYS = {"model": "model.name_or_path", "dataset": "dataset.path"}
 _COMMON = {
     "model.name_or_path=ID_OR_FOLDER": "Any causal language model",
-    "dataset=chat dataset.path=FILE": "Your own records",
-    "dataset.split=train[64:] dataset.eval_split=train[:64]": "Hold some out",
+    "dataset=chat dataset.path=FILE": "Your own conversations",
+    "dataset.split=train[64:] dataset.eval_split=train[:64]": "Hold out 64 records for evaluation",
     "dataset.max_length=4096": "The longest sample, in tokens",
-    "train.batch_size=32 train.epochs=2 optimizer.lr=2e-5": "",
-    "lora.rank=16": "Train an adapter",
-    "parallel.cp=2 parallel.shard=true": "Context parallelism, and FSDP2",
-    "output_dir=FOLDER": "The same command resumes there",
+    "train.batch_size=32 train.epochs=2 optimizer.lr=2e-5": "The batch size is in records, over all ranks",
+    "lora.rank=16": "Train a LoRA adapter",
+    "parallel.cp=2 parallel.shard=true": "Context parallelism (CP) over 2 ranks, and FSDP2",
+    "output_dir=FOLDER": "Where the run is saved; the same command resumes it",
     "train.dry_run=true": "Print the steps and the memory needed",
+    "dataset.transform=FILE.py:NAME": "Your own function from a raw row to a record",
     "--multirun optimizer.lr=1e-5,5e-5": "A sweep",
     "--cfg job": "Print every key with its value",
 }
+
+
+def defaults() -> DictConfig:
+    """The schema's values without its types. Hydra merges plain values, and `typed` then reports any mistake."""
+    return OmegaConf.create(
+        cast(dict[str, Any], OmegaConf.to_container(OmegaConf.structured(Config), enum_to_str=True))
+    )
 
 
 def register(arguments: Sequence[str]) -> list[str]:
@@ -44,7 +52,7 @@ def register(arguments: Sequence[str]) -> list[str]:
 
     Without a `recipe` group, `+recipe=x` would pass silently.
     """
-    ConfigStore.instance().store(name="schema", node=Config)
+    ConfigStore.instance().store(name="schema", node=defaults())
     for path in sorted(RECIPES.glob("*.yaml")):
         _store(path.stem, path)
     strict = not _searches_elsewhere(arguments)
@@ -56,18 +64,28 @@ def register(arguments: Sequence[str]) -> list[str]:
     ]
 
 
-def require_known(arguments: Sequence[str]) -> None:
-    """Of a misspelt key, Hydra would advise adding it with a plus."""
-    if _searches_elsewhere(arguments):
-        return
-    groups, keys = _groups(), dict(_keys(Config))
-    for key, _, value in (argument.partition("=") for argument in arguments if re.match(r"[\w.]+=", argument)):
-        if key in groups and re.fullmatch(r"[\w,]+", value):
-            if unknown := {*value.split(",")} - {*groups[key]}:
-                raise UserError(f"There is no {key} {min(unknown)}. Known are {', '.join(groups[key])}.")
-        elif key not in keys and not key.startswith(("hydra.", *(f"{name}." for name in keys if keys[name]))):
-            close = difflib.get_close_matches(key, keys, n=1)
-            raise UserError(f"There is no key {key}. " + (f"Did you mean {close[0]}?" if close else "See --help."))
+def require_known(arguments: Sequence[str]) -> list[str]:
+    """Of a misspelt key, Hydra would advise adding it with a plus. Returns the arguments for Hydra."""
+    return list(arguments) if _searches_elsewhere(arguments) else [_known(argument) for argument in arguments]
+
+
+def _known(argument: str) -> str:
+    key, _, value = argument.partition("=")
+    if not re.match(r"[\w.]+=", argument) or key.startswith("hydra."):
+        return argument
+    groups, keys = _groups(), list(schema_keys())
+    if key in groups:
+        choices = f"The choices are {', '.join(groups[key])}."
+        if re.fullmatch(r"[\w,]+", value) and (unknown := {*value.split(",")} - {*groups[key]}):
+            raise UserError(f"There is no {key} {min(unknown)}. {choices}")
+        if key in _PATH_KEYS and re.fullmatch(r"[\w-]*[./][\w./-]*", value) and not value.endswith(".yaml"):
+            raise UserError(f"{key}= chooses a preset. {choices} For your own, write {_PATH_KEYS[key]}={value}")
+    # A setting, a group of settings, or a key inside a setting that is a mapping or a list.
+    if any(f"{key}.".startswith(f"{own}.") or own.startswith(f"{key}.") for own in keys):
+        return argument
+    if f"{key.partition('.')[0]}._target_" in keys:
+        return f"++{argument}"  # it may be an option of the user's own code, which only the composed config shows
+    raise UserError(unknown_key(key))
 
 
 def help_text(usage: str) -> str:
@@ -94,14 +112,6 @@ def _groups() -> dict[str, list[str]]:
     return {folder.name: sorted(path.stem for path in folder.glob("*.yaml")) for folder in folders}
 
 
-def _keys(section: Any, prefix: str = "") -> Iterator[tuple[str, bool]]:
-    """Each with whether it is a value, below which a mapping or list may have keys of its own."""
-    for field in fields(section):
-        yield prefix + field.name, not is_dataclass(field.type)
-        if is_dataclass(field.type):
-            yield from _keys(field.type, f"{prefix}{field.name}.")
-
-
 def _recipes() -> dict[str, Path]:
     return {path.stem: path for folder in (RECIPES, OWN_RECIPES) for path in sorted(folder.glob("*.yaml"))}
 
@@ -117,7 +127,7 @@ def _find(name: str, strict: bool) -> str:
         if (shipped := RECIPES / path.name).exists() and not shipped.samefile(path):
             say(f"Using {path}, not the recipe of that name that comes with Spanloom.")
     elif strict:
-        raise UserError(f"There is no recipe {name}. Known are {', '.join(recipes)}. Your own go in ./recipes/.")
+        raise UserError(f"There is no recipe {name}. The choices are {', '.join(recipes)}. Your own go in ./recipes/.")
     else:
         return name
     _store(name, path)

@@ -1,46 +1,25 @@
 """What the commands share: Hydra composes the config, and a user's mistake ends without a traceback."""
 
-import difflib
 import math
 import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import fields, is_dataclass
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
-from app.cli.arguments import flags_last, is_sweep, quoted
-from app.cli.catalogue import CONF, help_text, register, require_known
+from app.cli.arguments import is_sweep
+from app.cli.catalogue import CONF, help_text
+from app.cli.composition import for_hydra, to_config
 from app.config import Config
-from app.config.validation.run import validate
-from app.messages import UserError, first_line, printable
-
-
-def to_config(composed: DictConfig) -> Config:
-    try:
-        # Merging again catches `+key=value`, with which Hydra adds keys that the schema lacks.
-        OmegaConf.merge(OmegaConf.structured(Config), OmegaConf.to_container(composed))
-        config = cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), composed)))
-    except OmegaConfBaseException as error:
-        raise UserError(_describe(error)) from None
-    validate(config)
-    return config
-
-
-def for_hydra(arguments: Sequence[str]) -> list[str]:
-    """The command line in the form that Hydra parses. A name that Hydra would not find is refused here."""
-    ready = register(quoted(flags_last(arguments)))
-    require_known(ready)
-    return ready
+from app.messages import UserError, printable
 
 
 def run(command: Callable[[Config], Any], config_name: str, usage: str | None) -> None:
@@ -97,12 +76,3 @@ def _separate_sweep_jobs(composed: DictConfig) -> None:
     given = [argument for argument in sys.argv if argument.lstrip("+").startswith("output_dir=")]
     if not any(override.is_sweep_override() for override in OverridesParser.create().parse_overrides(given)):
         composed.output_dir = str(Path(composed.output_dir) / str(settings.job.num))
-
-
-def _describe(error: OmegaConfBaseException) -> str:
-    text = f"{error.full_key}: {first_line(error)}"
-    if is_dataclass(error.object_type):
-        known = [field.name for field in fields(error.object_type)]
-        if error.key not in known and (close := difflib.get_close_matches(str(error.key), known, n=1)):
-            text += f". Did you mean {close[0]}?"
-    return text

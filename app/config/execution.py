@@ -3,7 +3,9 @@
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from app.config import Config
+from app.config.schema import Config, Layout
+
+MAX_TOKENS, CHECKPOINTING, COMPILE = "collator.max_tokens", "train.activation_checkpointing", "train.compile"
 
 
 class Failure(Enum):
@@ -19,37 +21,37 @@ class MemorySettings:
 
 @dataclass(frozen=True)
 class Execution:
-    """A value that the user gave is the same in every fallback."""
-
     memory: MemorySettings
     compile: bool
+    open_keys: frozenset[str] = frozenset()
+    """The settings that the user left to Spanloom. Any other is the same in every fallback."""
     cheaper: tuple[MemorySettings, ...] = ()
     """What to fall back to, in turn, on running out of memory."""
-    compile_is_optional: bool = False
 
     @classmethod
     def given(cls, config: Config) -> "Execution":
-        """Without a plan: the config's own values, the plainest for any that it leaves null, and no fallback."""
-        train = config.train
-        return cls(MemorySettings(config.collator.budget, bool(train.activation_checkpointing)), bool(train.compile))
+        """The config's own values, the plainest for any that it leaves null, and no fallback."""
+        collator, train = config.collator, config.train
+        is_open = {
+            # The row length of `packed` decides the steps, so it is never chosen.
+            MAX_TOKENS: collator.max_tokens is None and collator.layout is not Layout.packed,
+            CHECKPOINTING: train.activation_checkpointing is None,
+            COMPILE: train.compile is None,
+        }
+        memory = MemorySettings(collator.budget, bool(train.activation_checkpointing))
+        return cls(memory, bool(train.compile), frozenset(key for key in is_open if is_open[key]))
 
     def after(self, failure: Failure) -> "Execution | None":
         """None if there is nothing to fall back to."""
         if failure is Failure.memory:
             return replace(self, memory=self.cheaper[0], cheaper=self.cheaper[1:]) if self.cheaper else None
-        return replace(self, compile=False) if self.compile and self.compile_is_optional else None
+        return replace(self, compile=False) if self.compile and COMPILE in self.open_keys else None
 
-    def applied_to(self, config: Config) -> Config:
-        collator = replace(config.collator, max_tokens=self.memory.max_tokens)
-        recompute = self.memory.activation_checkpointing
-        train = replace(config.train, activation_checkpointing=recompute, compile=self.compile)
-        return replace(config, collator=collator, train=train)
-
-    def overrides(self) -> dict[str, str]:
-        """Each key, with its override as it would be typed."""
+    def overrides(self) -> list[str]:
+        """The open settings, as they would be typed."""
         values = {
-            "collator.max_tokens": self.memory.max_tokens,
-            "train.activation_checkpointing": self.memory.activation_checkpointing,
-            "train.compile": self.compile,
+            MAX_TOKENS: self.memory.max_tokens,
+            CHECKPOINTING: self.memory.activation_checkpointing,
+            COMPILE: self.compile,
         }
-        return {key: f"{key}={str(value).lower()}" for key, value in values.items()}
+        return [f"{key}={str(value).lower()}" for key, value in values.items() if key in self.open_keys]

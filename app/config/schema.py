@@ -1,4 +1,8 @@
-"""The typed schema, which holds every default. Past the commands, code sees only these dataclasses."""
+"""The typed schema, which holds every default. docs/configuration.md explains each key.
+
+Four groups take a `_target_`, which names the user's own code, and `options`, which are its arguments. Programs may
+construct these classes by position, so a new field goes at the end.
+"""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -187,6 +191,10 @@ class DatasetConfig:
     # The token store.
     cache_dir: str | None = None
     workers: int | None = None
+    # The user's own code.
+    transform: str | None = None
+    _target_: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -197,6 +205,8 @@ class CollatorConfig:
     padding_side: Side = Side.right
     pad_to_length: int | None = None
     pad_to_multiple: int = 1
+    _target_: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
 
     @property
     def budget(self) -> int:
@@ -227,6 +237,9 @@ class ObjectiveConfig:
     # Semi-causal.
     span_length: int = 64
     span_share: float = 0.25
+    # The user's own objective.
+    _target_: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -240,6 +253,8 @@ class OptimizerConfig:
     warmup_ratio: float = 0.05
     warmup_steps: int | None = None
     min_lr_ratio: float = 0.0
+    _target_: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -256,10 +271,10 @@ class TrainConfig:
     precision: Precision = Precision.auto
     activation_checkpointing: bool | None = None
     compile: bool | None = None
-    device_memory: float | None = None
     eval_every: int | None = None
     show_answers: int = 1
     dry_run: bool = False
+    device_memory: float | None = None
 
 
 @dataclass

@@ -1,16 +1,14 @@
-"""The splits that a dataset config asks for, each as a config of its own."""
+"""The sources that a dataset config names, each resolved to a complete config of its own."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any, cast
+from dataclasses import dataclass, is_dataclass, replace
+from typing import Any
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
-from app.config import Columns, DatasetConfig, DatasetKind, Overlong
+from app.config.conversion import typed
+from app.config.schema import Columns, DatasetConfig, DatasetKind, Overlong
 from app.config.splits import Split
 from app.config.validation.dataset import RAW_KINDS, validate_dataset
-from app.messages import UserError, first_line
+from app.messages import UserError
 
 # One export has one template, and one set of rows has one length limit.
 _WHOLE_RUN_KEYS = (
@@ -28,34 +26,56 @@ _WHOLE_RUN_KEYS = (
 @dataclass(frozen=True)
 class DataSource:
     name: str
+    """Empty outside a blend."""
     config: DatasetConfig
     weight: float | None = None
 
 
-def resolve_sources(config: DatasetConfig) -> tuple[list[DataSource], list[DataSource]]:
-    """Those to train on, and those held out."""
-    base = replace(config, blend={}, eval_sets={})
-    if config.blend and (config.path is not None or config.eval_path is not None):
-        raise UserError(
-            "The sources of dataset.blend have paths of their own. Add dataset.path=null dataset.eval_path=null, "
-            "and name a separate evaluation source in dataset.eval_sets."
-        )
-    train = [_entry(base, "blend", name, entry) for name, entry in config.blend.items()] or [DataSource("", base)]
-    if len({wanted.weight is None for wanted in train}) > 1:
-        raise UserError("Give every source of dataset.blend a weight, or none of them.")
-    if config.streaming and len(train) > 1 and train[0].weight is None:
-        raise UserError("The sizes of streamed sources are not known. Give each source of dataset.blend a weight.")
+@dataclass(frozen=True)
+class DataSources:
+    train: tuple[DataSource, ...]
+    held_out: tuple[DataSource, ...]
+    common: DatasetConfig
+    """For the settings that all sources have alike, such as the chat template."""
 
-    held_out = [DataSource(w.name, _held_out(w.config)) for w in train if w.config.eval_split or w.config.eval_path]
-    for name, entry in config.eval_sets.items():
-        if any(wanted.name == name for wanted in held_out):
-            raise UserError(f"dataset.eval_sets.{name} has the name of a source in dataset.blend. Rename it.")
-        held_out.append(_entry(replace(base, split="train", max_records=None), "eval_sets", name, entry))
-    if len({wanted.config.kind is DatasetKind.preference for wanted in train + held_out}) > 1:
-        raise UserError("Preference pairs cannot be mixed with other records. Give every source kind=preference.")
-    for wanted in train + held_out:
-        Split.parse(wanted.config.split)
-    return train, held_out
+    @classmethod
+    def of(cls, config: DatasetConfig) -> "DataSources":
+        base = replace(config, blend={}, eval_sets={})
+        train = _training_sources(config, base)
+        held_out = [
+            DataSource(source.name, _held_out(source.config))
+            for source in train
+            if source.config.eval_split or source.config.eval_path
+        ]
+        for name, entry in config.eval_sets.items():
+            if any(source.name == name for source in held_out):
+                raise UserError(f"dataset.eval_sets.{name} has the name of a source in dataset.blend. Rename it.")
+            held_out.append(_named_source(replace(base, split="train", max_records=None), "eval_sets", name, entry))
+        if len({source.config.kind is DatasetKind.preference for source in train + held_out}) > 1:
+            raise UserError("Preference pairs cannot be mixed with other records. Give every source kind=preference.")
+        for source in train + held_out:
+            Split.parse(source.config.split)
+        return cls(tuple(train), tuple(held_out), config)
+
+    @property
+    def paired(self) -> bool:
+        return self.train[0].config.kind is DatasetKind.preference
+
+
+def _training_sources(config: DatasetConfig, base: DatasetConfig) -> list[DataSource]:
+    if not config.blend:
+        return [DataSource("", base)]
+    if config.path is not None or config.eval_path is not None:
+        raise UserError(
+            "The sources of dataset.blend have their own paths. Add dataset.path=null dataset.eval_path=null, "
+            "and name any separate evaluation source in dataset.eval_sets."
+        )
+    sources = [_named_source(base, "blend", name, entry) for name, entry in config.blend.items()]
+    if len({source.weight is None for source in sources}) > 1:
+        raise UserError("Give every source of dataset.blend a weight, or none of them.")
+    if config.streaming and len(sources) > 1 and sources[0].weight is None:
+        raise UserError("The sizes of streamed sources are not known. Give each source of dataset.blend a weight.")
+    return sources
 
 
 def _held_out(config: DatasetConfig) -> DatasetConfig:
@@ -64,11 +84,11 @@ def _held_out(config: DatasetConfig) -> DatasetConfig:
     return replace(config, split=config.eval_split or "train", max_records=None)
 
 
-def _entry(base: DatasetConfig, group: str, name: str, entry: Any) -> DataSource:
-    """A named source: the dataset's settings, with the entry's own in their place."""
+def _named_source(base: DatasetConfig, group: str, name: str, entry: Any) -> DataSource:
+    """The dataset's settings, with the entry's own in their place."""
     key = f"dataset.{group}.{name}"
     if not isinstance(entry, dict):
-        raise UserError(f"{key} holds dataset settings, as in '+{key}.path=FILE'.")
+        raise UserError(f"{key} must hold dataset settings, as in '+{key}.path=FILE'.")
     entry = dict(entry)
     weight = entry.pop("weight", None) if group == "blend" else None
     if weight is not None and not (type(weight) in (int, float) and 0 < weight < math.inf):
@@ -76,27 +96,29 @@ def _entry(base: DatasetConfig, group: str, name: str, entry: Any) -> DataSource
     unused = ("eval_split", "eval_path") if group == "eval_sets" else ()
     if refused := next((setting for setting in (*_WHOLE_RUN_KEYS, *unused) if setting in entry), None):
         raise UserError(f"{key}.{refused} cannot be set for one source. Set dataset.{refused}.")
-    try:
-        typed = cast(DatasetConfig, OmegaConf.to_object(OmegaConf.merge(DatasetConfig, entry)))
-    except OmegaConfBaseException as error:
-        raise UserError(f"{key}.{error.full_key}: {first_line(error)}") from None
-
-    if "kind" in entry and typed.kind is not base.kind:
-        base = replace(base, columns=Columns())
-        raw = typed.kind in RAW_KINDS
-        if base.overlong is (Overlong.drop if raw else Overlong.split):  # as the kinds' own groups set it
-            base = replace(base, overlong=Overlong.split if raw else Overlong.drop)
-    if "path" in entry:
-        base = replace(base, config_name=None, revision=None)
-    changes = {}
-    for setting, given in entry.items():
-        value, inherited = getattr(typed, setting), getattr(base, setting)
-        if hasattr(inherited, "__dataclass_fields__"):
-            value = replace(inherited, **{inner: getattr(value, inner) for inner in given})
-        changes[setting] = value
-    config = replace(base, **changes)
+    config = _overridden(base, typed(DatasetConfig, entry, key), entry)
     try:
         validate_dataset(config)
     except UserError as error:
         raise UserError(f"In {key}: {error}") from None
     return DataSource(str(name), config, weight)
+
+
+def _overridden(base: DatasetConfig, own: DatasetConfig, entry: dict[str, Any]) -> DatasetConfig:
+    """`base` with the values of `own` for the keys that `entry` sets, less what no longer applies."""
+    if "kind" in entry and own.kind is not base.kind:
+        base = replace(base, columns=Columns(), _target_=None, options={})
+        # Each kind's YAML file sets the usual rule for it: `split` for raw text, and `drop` for the rest.
+        if own.kind in RAW_KINDS and base.overlong is Overlong.drop:
+            base = replace(base, overlong=Overlong.split)
+        elif own.kind not in RAW_KINDS and base.overlong is Overlong.split:
+            base = replace(base, overlong=Overlong.drop)
+    if "path" in entry:
+        base = replace(base, config_name=None, revision=None)
+    changes: dict[str, Any] = {"options": own.options} if "_target_" in entry else {}
+    for setting in vars(own).keys() & entry.keys():
+        value, inherited = getattr(own, setting), getattr(base, setting)
+        if is_dataclass(inherited) and not isinstance(inherited, type):
+            value = replace(inherited, **{inner: getattr(value, inner) for inner in entry[setting]})
+        changes[setting] = value
+    return replace(base, **changes)

@@ -46,15 +46,15 @@ class Split:
         return None if bound is None else int(bound)
 
     def select(self, count: int, shuffle_seed: int | None) -> NDArray[np.int64]:
-        """Places among `count` records, in the order of `datasets.Dataset.shuffle(seed=…)`."""
+        """Indices among `count` records, in the order of `datasets.Dataset.shuffle(seed=…)`."""
         order = np.arange(count) if shuffle_seed is None else np.random.default_rng(shuffle_seed).permutation(count)
-        return order[_place(self.start, count) : _place(self.stop, count)]
+        return order[_index(self.start, count) : _index(self.stop, count)]
 
 
-def _place(bound: str | None, count: int) -> int | None:
+def _index(bound: str | None, count: int) -> int | None:
     if bound is None:
         return None
     if not bound.endswith("%"):
         return int(bound.replace("_", ""))
-    place = round(float(bound[:-1]) * count / 100)  # as `datasets` rounds
-    return count + place if bound.startswith("-") else place
+    index = round(float(bound[:-1]) * count / 100)  # as `datasets` rounds
+    return count + index if bound.startswith("-") else index

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from app.data.sample import Sample
+from app.data.sample import Sample, SpanRule
 from app.data.store.token_store import Store
-from app.objectives.bidirectional import SpanRule
 
 
 @dataclass(frozen=True)
@@ -34,21 +33,22 @@ class Corpus:
         self.parts, self.paired, self.span_rule, self._epoch = parts, paired, span_rule, 1
         contents = json.dumps([(part.store.digest, part.weight) for part in parts])
         self.digest = hashlib.sha256(contents.encode()).hexdigest()[:32]
-        # A document's pieces have one rank, and keep their order.
-        self._orders = [np.argsort(part.store.arrays["ranks"], kind="stable") for part in parts]
-        starts, lengths, supervised, counts = [], [], [], []
-        for part, order in zip(parts, self._orders, strict=True):
+        # Each part's records and samples in the split's order, as indices into its store. The records from one row
+        # have the same split index, and keep their order.
+        self._record_orders, self._sample_orders = [], []
+        lengths, supervised, counts = [], [], []
+        for part in parts:
             arrays = part.store.arrays
-            samples = order
-            if len(arrays["lengths"]) > len(order):
-                samples = np.argsort(np.repeat(arrays["ranks"], arrays["sample_counts"]), kind="stable")
-            starts.append(part.store.starts[samples])
+            records = samples = np.argsort(arrays["split_indices"], kind="stable")
+            if len(arrays["lengths"]) > len(records):
+                samples = np.argsort(np.repeat(arrays["split_indices"], arrays["sample_counts"]), kind="stable")
+            self._record_orders.append(records)
+            self._sample_orders.append(samples)
             lengths.append(arrays["lengths"][samples])
             supervised.append(arrays["supervised"][samples])
-            counts.append(arrays["sample_counts"][order])
+            counts.append(arrays["sample_counts"][records])
         self.lengths = np.concatenate(lengths, dtype=np.int64)
         self.supervised = np.concatenate(supervised, dtype=np.int64)
-        self._starts = np.concatenate(starts)
         self._first_samples = np.concatenate([[0], np.cumsum(np.concatenate(counts), dtype=np.int64)])
         self._part_records: list[int] = np.cumsum([0, *map(len, counts)]).tolist()
         self._part_samples: list[int] = np.cumsum([0, *map(len, lengths)]).tolist()
@@ -58,7 +58,7 @@ class Corpus:
         return Corpus, (self.parts, self.paired, self.span_rule)
 
     def in_epoch(self, epoch: int) -> "Corpus":
-        """Random spans are drawn anew for each."""
+        """The same records, with the random spans of this epoch."""
         view = object.__new__(Corpus)
         vars(view).update(vars(self), _epoch=epoch)
         return view
@@ -66,12 +66,25 @@ class Corpus:
     def __len__(self) -> int:
         return self._part_records[-1]
 
+    @property
+    def longest(self) -> int:
+        return int(self.lengths.max())
+
+    @property
+    def largest_id(self) -> int:
+        return max(part.store.largest_id for part in self.parts)
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The stop tokens that are trained."""
+        return sorted({stop for part in self.parts for stop in part.store.stop_ids})
+
     def samples_of(self, record: int) -> range:
         return range(self._first_samples[record], self._first_samples[record + 1])
 
     def sample(self, index: int) -> Sample:
-        part = self.parts[bisect.bisect_right(self._part_samples, index) - 1]
-        sample = part.store.sample(self._starts[index], self.lengths[index])
+        number = bisect.bisect_right(self._part_samples, index) - 1
+        sample = self.parts[number].store.sample(self._sample_orders[number][index - self._part_samples[number]])
         return sample if self.span_rule is None else self.span_rule(sample, self._epoch)
 
     def count_supervised(self, samples: Sequence[int]) -> int:
@@ -83,7 +96,7 @@ class Corpus:
     def locate(self, record: int) -> tuple[Part, int]:
         """A record's part, and its index in that part's store."""
         number = bisect.bisect_right(self._part_records, record) - 1
-        return self.parts[number], int(self._orders[number][record - self._part_records[number]])
+        return self.parts[number], int(self._record_orders[number][record - self._part_records[number]])
 
     def origin(self, record: int) -> str:
         part, at = self.locate(record)
@@ -99,13 +112,13 @@ class Corpus:
     def epoch_records(self, epoch: int) -> NDArray[np.int64]:
         """An epoch's records before any shuffle. Epochs count from 1.
 
-        In a weighted blend each part goes round a fixed cycle, so that no record comes again before all of
+        In a weighted blend each part repeats in a fixed order, so that no record comes again before all of
         its part's have come, and the parts are evenly interleaved.
         """
         if self.parts[0].weight is None:
             return np.arange(len(self))
         drawn, moments = [], []
-        for first, order, share in zip(self._part_records, self._orders, self.shares(), strict=False):
+        for first, order, share in zip(self._part_records, self._record_orders, self.shares(), strict=False):
             cycle = np.random.default_rng(0).permutation(len(order))
             turns = np.arange((epoch - 1) * share, epoch * share)
             picked = cycle[turns % len(order)]

@@ -1,4 +1,4 @@
-"""Everything that preparation can leave out or change. Each is counted and printed."""
+"""Everything that preparing the data can leave out or change. Each is counted and printed."""
 
 from dataclasses import dataclass, field
 from enum import Enum
@@ -7,53 +7,66 @@ _EXAMPLES = 3
 
 
 class DataIssue(Enum):
-    """A value completes "N x ..."."""
+    """Each value follows a count, as in "3 x bad record skipped"."""
 
-    __hash__ = object.__hash__  # Enum's own is written in Python, and notes are counted for every record
+    __hash__ = object.__hash__  # Enum's own is written in Python, and issues are counted for every record
 
     BAD_RECORD = "bad record skipped"
     FILTERED = "record left out by dataset.filter"
     CAPPED = "record left out by dataset.max_records"
-    NO_ANSWER = "record dropped: it has nothing to supervise"
+    TRANSFORMED_AWAY = "record left out by dataset.transform"
+    NO_ANSWER = "record dropped: it has no tokens to train on"
     TOO_LONG = "record dropped: no answer fits dataset.max_length"
     TURN_TOO_LONG = "answer dropped: it ends past dataset.max_length"
-    TRUNCATED = "sample cut to dataset.max_length"
+    TRUNCATED = "sample truncated to dataset.max_length"
     SPLIT = "document split at dataset.max_length, with nothing lost"
-    LONE_TOKEN = "last token left over after a cut, with nothing to predict it from"
-    PAIR_TOO_LONG = "pair dropped: a side does not fit dataset.max_length"
-    EQUAL_SIDES = "pair dropped: its sides are equal"
-    MISSING_SHARD = "shard skipped, wholly or in part: it cannot be read"
-    UNDESIRABLE = "record kept although its label is false; to drop these, add \"dataset.filter='label == true'\""
-    EMPTY_ANSWER = "answer is empty, and teaches only to stop"
+    LONE_TOKEN = "single token dropped: it was left over after a split, and has no context"
+    PAIR_TOO_LONG = "pair dropped: its chosen or rejected side is longer than dataset.max_length"
+    EQUAL_SIDES = "pair dropped: its chosen and rejected sides are the same"
+    MISSING_SHARD = "file skipped, wholly or in part: it cannot be read"
+    UNDESIRABLE = "record trained although its label is false; to drop these, add \"dataset.filter='label == true'\""
+    EMPTY_ANSWER = "answer is empty, so it teaches the model to stop at once"
     EMPTY_PROMPT = "record has an empty prompt or user message"
-    NO_TEMPLATE = "record is plain text, and skips the chat template; to use that, add dataset.as_chat=true"
-    NO_CONTEXT = "answer not trained: no message comes before it"
-    UNRECONCILED = "answer not trained: the template's finished turn cannot be joined to its generation prompt"
-    JOINED = "answer joined to a generation prompt that the template's finished turn does not begin with"
+    NO_TEMPLATE = "record is plain text, so the chat template is not applied; to apply it, add dataset.as_chat=true"
+    NO_CONTEXT = "answer not trained: it is the conversation's first message"
+    UNRECONCILED = (
+        "answer not trained: the chat template renders it in a way that cannot follow its own generation prompt; "
+        "try another dataset.chat_template"
+    )
+    JOINED = (
+        "answer trained after the generation prompt, as at inference, although the chat template starts a finished "
+        "turn differently; this is usual for reasoning templates, and needs no action"
+    )
     OPEN_REASONING = (
-        "answer has no reasoning, and the template leaves its reasoning block open; "
+        "answer has no reasoning, so the reasoning block that the chat template opens is never closed; "
         "turn reasoning off in dataset.template_kwargs"
     )
-    NO_STOP = "answer has no stop token: the template writes none that the tokenizer knows"
-    EARLY_STOP = "answer holds its stop token before its end too, where generation may stop short"
+    NO_STOP = (
+        "answer has no stop token, so it does not teach the model to stop: the chat template ends it with no special "
+        "token; name one in model.add_tokens, or use another dataset.chat_template"
+    )
+    EARLY_STOP = "answer contains its stop token before its end, so generation may stop early"
     LOST_REASONING = (
-        "answer loses its reasoning to the template; if that has a switch such as enable_thinking, "
+        "answer's reasoning not trained: the chat template drops it; if that has a switch such as enable_thinking, "
         "set it in dataset.template_kwargs"
     )
-    SINGLE_REASONING = "answer loses its reasoning to dataset.rendering=single"
-    SINGLE_CHARACTERS = "character of reasoning lost to dataset.rendering=single"
-    LOST_CALLS = "answer loses tool calls to the template (with no text left, it is not trained)"
-    LOST_TEXT = "answer loses the text beside its tool calls to the template"
-    LOST_SYSTEM = "record loses its system message to the template"
-    LOST_USER = "record loses a user's message to the template"
-    LOST_TOOLS = "record loses its tool definitions to the template"
-    LOST_RESULTS = "record loses its tool results to the template"
-    ESCAPED = "record spells a special token, which stays text; dataset.parse_special_tokens=true parses it"
+    SINGLE_REASONING = "earlier answer's reasoning not trained, because of dataset.rendering=single"
+    SINGLE_CHARACTERS = "character of reasoning not trained, because of dataset.rendering=single"
+    LOST_CALLS = "answer's tool calls not trained: the chat template drops them (an answer with no text is skipped)"
+    LOST_TEXT = "answer's text not trained: the chat template drops the text beside tool calls"
+    LOST_SYSTEM = "record's system message left out: the chat template drops it"
+    LOST_USER = "record's user message left out: the chat template drops it"
+    LOST_TOOLS = "record's tool definitions left out: the chat template drops them"
+    LOST_RESULTS = "record's tool results left out: the chat template drops them"
+    ESCAPED = (
+        "record contains a special token's text, which is tokenized as plain text; if the token is meant, add "
+        "dataset.parse_special_tokens=true"
+    )
 
 
 @dataclass
 class IssueCounts:
-    """Counts by the note's name, with the first few places."""
+    """By the issue's name, with where the first few occurred."""
 
     counts: dict[str, int] = field(default_factory=dict)
     examples: dict[str, list[str]] = field(default_factory=dict)
@@ -69,8 +82,8 @@ class IssueCounts:
 
     def lines(self) -> list[str]:
         lines = []
-        for note in DataIssue:
-            if count := self.counts.get(note.name):
-                places = "; ".join(self.examples[note.name])
-                lines.append(f"{count:,} x {note.value}" + (f" (at {places})" if places else ""))
+        for issue in DataIssue:
+            if count := self.counts.get(issue.name):
+                origins = "; ".join(self.examples[issue.name])
+                lines.append(f"{count:,} x {issue.value}" + (f" (at {origins})" if origins else ""))
         return lines

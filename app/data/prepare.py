@@ -1,43 +1,38 @@
-"""From a dataset config to tokenized data, with a report of all that was left out."""
+"""From the configured sources to tokenized data, with a report of all that was left out."""
 
-import hashlib
-import json
 import math
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import asdict, replace
-from importlib.metadata import version
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from app.config import DatasetConfig, DatasetKind
-from app.config.sources import DataSource, resolve_sources
+from app.config import DatasetConfig
+from app.config.sources import DataSource, DataSources
 from app.config.splits import Split
 from app.data.chat.template import load_template
 from app.data.corpus import Corpus, Part
 from app.data.dataset import Data
 from app.data.issues import DataIssue
 from app.data.row_tokenizer import RowTokenizer
+from app.data.sample import SpanRule
 from app.data.sources.locate import Source, open_source
 from app.data.sources.shards import FirstRows, list_shards
 from app.data.sources.token_files import TokenFiles
 from app.data.store.build import build_chunks
+from app.data.store.chunk import Chunk
+from app.data.store.entries import EntryMaker
+from app.data.store.key import store_key, tokenizer_digest
 from app.data.store.mapped import map_chunks
-from app.data.store.token_store import Chunk, default_cache, open_store
+from app.data.store.token_store import cache_folder, open_store
 from app.data.stream import Stream, StreamSource
 from app.messages import UserError, say, warn
-from app.objectives.bidirectional import SpanRule
 
-# Settings that leave one split's tokens as they are, or that the key holds by their contents.
-NOT_IN_KEY = ("path", "eval_path", "eval_split", "chat_template", "cache_dir", "workers", "skip_missing_shards")
-# How much of a stream is read ahead of the job.
-FIRST_RECORDS = 1000
-_PACKAGE = Path(__file__).parent
+_DISJOINT = "Use slices such as train[128:] and train[:128]."
 
 
 def prepare_data(
-    config: DatasetConfig,
+    sources: DataSources,
     tokenizer: PreTrainedTokenizerBase,
     stop_ids: Collection[int] = (),
     span_rule: SpanRule | None = None,
@@ -46,52 +41,59 @@ def prepare_data(
 
     `stop_ids` are the tokens, besides EOS, that the model's generation config stops on.
     """
-    train, held_out = resolve_sources(config)
-    if config.chat_template is not None:
-        tokenizer.chat_template = load_template(config.chat_template)
+    if sources.common.chat_template is not None:
+        tokenizer.chat_template = load_template(sources.common.chat_template)
     stops = sorted({*stop_ids, tokenizer.eos_token_id} - {None})
-    recipe, paired = _recipe(tokenizer, stops), train[0].config.kind is DatasetKind.preference
+    stores = _Stores(tokenizer, stops)
 
-    def part(wanted: DataSource, purpose: str) -> Part:
-        settings, split = wanted.config, Split.parse(wanted.config.split)
-        source: Source
-        if settings.streaming:
-            source = FirstRows(list_shards(settings, split.name), settings, split.first_rows())
-            settings = replace(settings, split=split.name)
-        else:
-            source = open_source(settings, split.name)
-        fingerprint = source.fingerprint()
-        chosen = {name: value for name, value in asdict(settings).items() if name not in NOT_IN_KEY}
-        key = _digest(json.dumps([recipe, fingerprint, list(source.names), chosen], default=str))
-
-        def build() -> Iterator[Chunk]:
-            if isinstance(source, TokenFiles) and (source.flat or settings.plain_text):
-                return map_chunks(source, settings, len(tokenizer), tokenizer.eos_token_id)
-            return build_chunks(source, settings, RowTokenizer(tokenizer, settings, stops))
-
-        store = open_store(Path(config.cache_dir or default_cache()), key, build)
-        found = Part(wanted.name, store, source.names, fingerprint, wanted.weight)
-        _report(found, f"{purpose} {wanted.name}".strip(), wanted.config)
-        return found
-
-    stream = None
-    if config.streaming:
-        stream = Stream([_lane(wanted, held_out) for wanted in train], tokenizer, stops, span_rule)
-        corpus = next(stream.buffers(min(config.shuffle_buffer, FIRST_RECORDS), seed=None)).corpus
+    train: Corpus | Stream
+    if sources.common.streaming:
+        streamed = [_stream_source(source, sources.held_out) for source in sources.train]
+        train = Stream(streamed, tokenizer, stops, span_rule)
+        inspected = train.first_records
     else:
-        corpus = Corpus([part(wanted, "Training") for wanted in train], paired, span_rule)
-    if stream is None and train[0].weight is not None:
-        shares = ", ".join(f"{share:,} from {w.name}" for w, share in zip(train, corpus.shares(), strict=True))
-        say(f"An epoch takes {shares}.")
-    held = {wanted.name: Corpus([part(wanted, "Evaluation")], paired, span_rule) for wanted in held_out}
-    _warn_of_overlap(corpus, held)
-    # Any token does for padding, which is known from lengths. The tokenizer's own may have no embedding.
-    known = (tokenizer.pad_token_id, tokenizer.eos_token_id)
-    largest = max(part.store.largest_id for part in corpus.parts)
-    return Data(corpus, held, next((token for token in known if token is not None and token <= largest), 0), stream)
+        train = inspected = Corpus([stores.part(s, "Training") for s in sources.train], sources.paired, span_rule)
+        if sources.train[0].weight is not None:
+            shares = zip(sources.train, train.shares(), strict=True)
+            say(f"An epoch takes {', '.join(f'{share:,} records from {source.name}' for source, share in shares)}.")
+    held_out = {
+        source.name: Corpus([stores.part(source, "Evaluation")], sources.paired, span_rule)
+        for source in sources.held_out
+    }
+    _warn_of_overlap(inspected, held_out)
+    return Data(train, held_out, _pad_id(tokenizer, inspected))
 
 
-def _lane(wanted: DataSource, held_out: Sequence[DataSource]) -> StreamSource:
+class _Stores:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]) -> None:
+        self._tokenizer, self._stop_ids = tokenizer, stop_ids
+        self._digest = tokenizer_digest(tokenizer, stop_ids)
+
+    def part(self, wanted: DataSource, purpose: str) -> Part:
+        """One split, from the token store if it is there."""
+        config, split = wanted.config, Split.parse(wanted.config.split)
+        source: Source
+        if config.streaming:  # a stream's held-out rows
+            source = FirstRows(list_shards(config, split.name), config, split.first_rows())
+            config = replace(config, split=split.name)
+        else:
+            source = open_source(config, split.name)
+        fingerprint = source.fingerprint()
+        key = store_key(self._digest, fingerprint, source.names, config)
+        store = open_store(cache_folder(config.cache_dir), key, lambda: self._chunks(source, config))
+        part = Part(wanted.name, store, source.names, fingerprint, wanted.weight)
+        _report(part, f"{purpose} {wanted.name}".strip(), wanted.config)
+        return part
+
+    def _chunks(self, source: Source, config: DatasetConfig) -> Iterator[Chunk]:
+        tokenizer = self._tokenizer
+        if isinstance(source, TokenFiles) and (source.flat or config.plain_text):
+            limit = RowTokenizer(tokenizer, config, self._stop_ids).limit
+            return map_chunks(source, config, limit, len(tokenizer), tokenizer.eos_token_id)
+        return build_chunks(source, config, EntryMaker(tokenizer, config, self._stop_ids, source.names))
+
+
+def _stream_source(wanted: DataSource, held_out: Sequence[DataSource]) -> StreamSource:
     config, split = wanted.config, Split.parse(wanted.config.split)
     shards, skipped = list_shards(config, split.name), split.skipped_rows()
     if FirstRows(shards[:1], config, skipped).count() < skipped:
@@ -101,53 +103,52 @@ def _lane(wanted: DataSource, held_out: Sequence[DataSource]) -> StreamSource:
     for held in held_out:
         other = Split.parse(held.config.split)
         if (held.config.path, other.name) == (config.path, split.name) and (other.first_rows() or math.inf) > skipped:
-            warn("Training and evaluation overlap. Use slices such as train[128:] and train[:128].")
-    say(f"{f'Training {wanted.name}'.strip()}: {config.split} of {config.path}, streamed from {len(shards):,} file(s).")
-    return StreamSource(wanted.name, config, shards, skipped, wanted.weight)
+            warn(f"Training and evaluation overlap. {_DISJOINT}")
+    title = f"Training {wanted.name}".strip()
+    say(f"{title}: {config.split} of {config.path}, streamed from {len(shards):,} file(s).")
+    source = StreamSource(wanted.name, config, shards, skipped, wanted.weight)
+    source.require_filtered_columns()
+    return source
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
+def _pad_id(tokenizer: PreTrainedTokenizerBase, corpus: Corpus) -> int:
+    """Any token will do, since padding is known from lengths. It only needs an embedding.
 
-
-def software() -> str:
-    """Changes with this package's code and with the libraries that tokenize."""
-    code = [path.read_text(encoding="utf-8") for path in sorted(_PACKAGE.rglob("*.py"))]
-    return _digest(json.dumps([code, [version(name) for name in ("transformers", "tokenizers", "jinja2")]]))
-
-
-def _recipe(tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]) -> str:
-    """All that turns records into tokens, the code included: a corrected mask is never stale."""
-    settings = [tokenizer.chat_template, tokenizer.special_tokens_map, stop_ids]
-    return _digest(tokenizer.backend_tokenizer.to_str() + json.dumps([software(), settings], default=str))
+    The tokenizer's own pad token may have none. A token up to the largest in the data does.
+    """
+    candidates = (tokenizer.pad_token_id, tokenizer.eos_token_id)
+    return next((token for token in candidates if token is not None and token <= corpus.largest_id), 0)
 
 
 def _report(part: Part, title: str, config: DatasetConfig) -> None:
-    arrays, issue_counts = part.store.arrays, part.store.issue_counts
+    arrays, issues = part.store.arrays, part.store.issue_counts
     if not len(arrays["lengths"]):
-        fix = "\nRaise dataset.max_length, or add dataset.overlong=truncate." * (
-            DataIssue.TOO_LONG.name in issue_counts.counts
-        )
-        fix += "\nRaise dataset.max_length." * (DataIssue.PAIR_TOO_LONG.name in issue_counts.counts)
-        causes = "".join(f"\n  {line}" for line in issue_counts.lines())
-        raise UserError(f"Nothing is left of the split {config.split} of {config.path}:{causes}{fix}")
-    tokens, supervised = (int(arrays["lengths"].sum(dtype=np.int64)), int(arrays["supervised"].sum(dtype=np.int64)))
+        lines = [f"Nothing is left of the split {config.split} of {config.path}:"]
+        lines += [f"  {line}" for line in issues.lines()]
+        if DataIssue.TOO_LONG.name in issues.counts:
+            lines.append("Raise dataset.max_length, or add dataset.overlong=truncate.")
+        if DataIssue.PAIR_TOO_LONG.name in issues.counts:
+            lines.append("Raise dataset.max_length.")
+        raise UserError("\n".join(lines))
+    tokens, supervised = (int(arrays[name].sum(dtype=np.int64)) for name in ("lengths", "supervised"))
     say(
-        f"{title}: {config.split} of {config.path}, {len(arrays['places']):,} records, "
+        f"{title}: {config.split} of {config.path}, {len(arrays['sample_counts']):,} records, "
         f"{len(arrays['lengths']):,} samples, {tokens:,} tokens, {supervised:,} supervised."
     )
-    for line in issue_counts.lines():
+    for line in issues.lines():
         warn(line)
 
 
 def _warn_of_overlap(train: Corpus, held_out: dict[str, Corpus]) -> None:
     for name, corpus in held_out.items():
-        held = corpus.parts[0]
+        [held] = corpus.parts
         for part in train.parts:
-            if part.fingerprint == held.fingerprint:
-                both = len(np.intersect1d(part.store.arrays["places"], held.store.arrays["places"]))
-                if both:
-                    warn(
-                        f"Training and evaluation {name + ' ' if name else ''}overlap: {both:,} of {len(corpus):,} "
-                        "held-out records are trained on. Use slices such as train[128:] and train[:128]."
-                    )
+            if part.fingerprint != held.fingerprint:
+                continue
+            both = int(np.isin(held.store.arrays["source_indices"], part.store.arrays["source_indices"]).sum())
+            if both:
+                title = f"evaluation {name}".strip()
+                warn(
+                    f"Training and {title} overlap: {both:,} of {len(corpus):,} held-out records are trained on. "
+                    f"{_DISJOINT}"
+                )

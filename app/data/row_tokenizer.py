@@ -1,29 +1,28 @@
-"""From one row to its samples."""
+"""From one row to its samples: read it as a `Record`, tokenize and mask that, and apply the length limit."""
 
 import functools
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from app.config import DatasetConfig, Overlong, TrainOn
 from app.data.chat.conversation import ChatTokenizer
-from app.data.chat.masking import inline_hidden
 from app.data.chat.template import template_text
-from app.data.chat.token_masks import TokenMasker
-from app.data.formats.readers import read_record
+from app.data.chat.token_masks import TokenMasker, Turns
+from app.data.formats import RecordReader
 from app.data.issues import DataIssue
-from app.data.record import BadRecord, Completion, Conversation, Message, Pair, Text, Tokens, ToolCall
+from app.data.record import BadRecord, Completion, Conversation, Pair, Text, Tokens
 from app.data.sample import IGNORE, Draft, Sample
-from app.data.sources.fields import get
+from app.data.sources.fields import Fields, get
 from app.data.tokenize.documents import Ids, Splitter, plain_sample
 from app.data.tokenize.encoder import Encoder
-from app.data.tokenize.overlong import fit
+from app.data.tokenize.escaping import Escaper
+from app.data.tokenize.overlong import LengthLimit
 from app.data.tokenize.spans import touched
+from app.data.tokenize.train_on import Supervision
 from app.messages import UserError
 
 
@@ -35,102 +34,104 @@ class Tokenized:
     pieces: bool = False
     """Whether the samples are pieces of a document, each of which is then a record of its own."""
 
+    @classmethod
+    def dropped(cls, cause: DataIssue) -> "Tokenized":
+        return cls([], set(), Counter([cause]))
+
 
 class RowTokenizer:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, config: DatasetConfig, stop_ids: Collection[int]) -> None:
         self._tokenizer, self._config, self._known_stops = tokenizer, config, frozenset(stop_ids)
         markers = config.markers
-        self._own_markers = frozenset([*markers.reasoning, *markers.tool_call])
-        self._encoder = Encoder(
-            tokenizer, template_text(tokenizer.chat_template), [*self._own_markers, *markers.tool_response]
-        )
+        inline_markers = [*markers.reasoning, *markers.tool_call, *markers.tool_response]
+        self._read = RecordReader(config)
+        self._encoder = Encoder(tokenizer, template_text(tokenizer.chat_template), inline_markers)
+        self._escape = Escaper(self._encoder, markers, config.parse_special_tokens)
+        self._supervision = Supervision(config.train_on, markers)
         self._chat = ChatTokenizer(tokenizer, self._encoder, config, stop_ids)
-        probe = tokenizer("a", return_special_tokens_mask=True)
-        self._leading: list[int] = probe["input_ids"][: [*probe["special_tokens_mask"], 0].index(0)]
-        self._split, self._vocabulary = Splitter(tokenizer, config.max_length), len(tokenizer)
+        self._split = Splitter(tokenizer, config.max_length)
+        self._bos = _added_in_front(tokenizer)
+        self._vocabulary = len(tokenizer)
+        self.limit = LengthLimit(config.max_length, config.overlong, self._encoder.control_ids)
 
-    def __call__(self, fields: dict[str, Any]) -> Tokenized:
-        config, issues = self._config, Counter[DataIssue]()
-        record = read_record(fields, config)
+    def __call__(self, fields: Fields) -> Tokenized:
+        record, issues = self._read(fields), Counter[DataIssue]()
         if isinstance(record, Pair):
             return self._pair(record, issues)
         if isinstance(record, Text):
             return self._document(self._text_ids(record, issues), issues)
-        if isinstance(record, Tokens):
-            ids = self._known_ids(record)
-            if config.plain_text:
-                return self._document(ids, issues)
-            drafts = [] if len(ids) < 2 else [self._token_draft(ids, record.labels)]
-            drafts = [draft for draft in drafts if draft.sample.supervised.any()]
-        else:
-            drafts = self._drafts(record, issues)
-        fitted = [fit(d, config.max_length, config.overlong, self._encoder.control_ids, issues) for d in drafts]
+        if isinstance(record, Tokens) and self._config.plain_text:
+            return self._document(self._known_ids(record), issues)
+
+        drafts = self._drafts(record, issues)
+        fitted = (self.limit.fit(draft, issues) for draft in drafts)
         samples = [sample for sample in fitted if sample.supervised.any()]
         if drafts and not samples:
-            return Tokenized([], set(), Counter([DataIssue.TOO_LONG]))
-        issues[DataIssue.NO_ANSWER] += not samples
-        issues[DataIssue.UNDESIRABLE] += bool(samples) and str(get(fields, "label")).lower() == "false"
-        return Tokenized(samples, {stop for draft in drafts for stop in draft.stop_ids}, issues)
+            return Tokenized.dropped(DataIssue.TOO_LONG)
+        if not samples:
+            issues[DataIssue.NO_ANSWER] += 1
+        elif str(get(fields, "label")).lower() == "false":
+            issues[DataIssue.UNDESIRABLE] += 1
+        return Tokenized(samples, _stop_ids(drafts), issues)
 
-    def _drafts(self, record: Completion | Conversation, issues: Counter[DataIssue]) -> list[Draft]:
-        if isinstance(record, Completion):
+    def _drafts(self, record: Completion | Conversation | Tokens, issues: Counter[DataIssue]) -> list[Draft]:
+        """Those that have a token to train."""
+        if isinstance(record, Tokens):
+            drafts = self._token_drafts(record)
+        elif isinstance(record, Completion):
             issues[DataIssue.EMPTY_PROMPT] += not record.prompt.strip()
             issues[DataIssue.NO_TEMPLATE] += bool(self._config.chat_template or self._config.template_kwargs)
             drafts = [self._completion(record, issues)]
         else:
             issues[DataIssue.EMPTY_PROMPT] += any(m.role == "user" and not m.content.strip() for m in record.messages)
-            drafts = self._chat.drafts(self._as_text(record, issues), issues)
+            drafts = self._chat.drafts(self._escape.conversation(record, issues), issues)
         return [draft for draft in drafts if draft.sample.supervised.any()]
 
     def _pair(self, pair: Pair, issues: Counter[DataIssue]) -> Tokenized:
         """The chosen side's sample and the rejected side's, or neither."""
-        config, other_issues = self._config, Counter[DataIssue]()
-        sides = self._drafts(pair.chosen, issues), self._drafts(pair.rejected, other_issues)
+        rejected_issues = Counter[DataIssue]()
+        sides = self._drafts(pair.chosen, issues), self._drafts(pair.rejected, rejected_issues)
+        issues |= rejected_issues  # what both sides have counts once
         if max(map(len, sides)) > 1:
             raise BadRecord(
                 "a side has several answers, which this template renders as separate samples. To score each side "
                 "as one, add dataset.rendering=single"
             )
         if not all(sides):
-            return Tokenized([], set(), issues | other_issues | Counter([DataIssue.NO_ANSWER]))
-        drafts = [side[0] for side in sides]
-        chosen, rejected = (draft.sample for draft in drafts)
-        if max(len(chosen), len(rejected)) > config.max_length:
-            for draft in drafts:
-                fit(draft, config.max_length, config.overlong, (), Counter())  # raises, if that is the rule
-            return Tokenized([], set(), Counter([DataIssue.PAIR_TOO_LONG]))
-        if np.array_equal(chosen.input_ids, rejected.input_ids):
-            return Tokenized([], set(), Counter([DataIssue.EQUAL_SIDES]))
-        return Tokenized(
-            [chosen, rejected], {stop for draft in drafts for stop in draft.stop_ids}, issues | other_issues
-        )
+            return Tokenized([], set(), issues | Counter([DataIssue.NO_ANSWER]))
+        [chosen], [rejected] = sides
+        longest = max(len(chosen.sample), len(rejected.sample))
+        if longest > self.limit.limit:
+            self.limit.refuse_if_asked(longest)
+            return Tokenized.dropped(DataIssue.PAIR_TOO_LONG)
+        if np.array_equal(chosen.sample.input_ids, rejected.sample.input_ids):
+            return Tokenized.dropped(DataIssue.EQUAL_SIDES)
+        return Tokenized([chosen.sample, rejected.sample], _stop_ids([chosen, rejected]), issues)
 
     def _text_ids(self, record: Text, issues: Counter[DataIssue]) -> Ids:
         if (eos := self._tokenizer.eos_token_id) is None:
             raise UserError("The tokenizer has no EOS token to end a document. Set model.tokenizer.")
         if record.opens and record.closes and not record.text.strip():
             return np.empty(0, dtype=np.int32)
-        text = self._text(record.text, issues, self._own_markers)
-        encoded = self._encoder.encode(text) if record.opens else self._encoder.continuation("\n", text)
-        return np.array([*self._leading * record.opens, *encoded.ids, *[eos] * record.closes], dtype=np.int32)
+        text = self._escape.answer(record.text, issues)
+        ids = self._bos + self._encoder.encode(text).ids if record.opens else self._encoder.continuation("\n", text).ids
+        return np.array([*ids, eos] if record.closes else ids, dtype=np.int32)
 
     def _document(self, ids: Ids, issues: Counter[DataIssue]) -> Tokenized:
-        config, stops = self._config, {self._tokenizer.eos_token_id} - {None}
-        if len(ids) < 2 - config.concatenate:
-            return Tokenized([], set(), Counter([DataIssue.NO_ANSWER]))
-        if config.concatenate or len(ids) <= config.max_length:
+        """Plain text, in which every token is trained."""
+        concatenated, stops = self._config.concatenate, {self._tokenizer.eos_token_id} - {None}
+        fewest_tokens = 1 if concatenated else 2  # alone, one token has nothing to predict
+        if len(ids) < fewest_tokens:
+            return Tokenized.dropped(DataIssue.NO_ANSWER)
+        if concatenated:
             return Tokenized([plain_sample(ids)], stops, issues)
-        if config.overlong is Overlong.split:
-            issues[DataIssue.SPLIT] += 1
+        if self.limit.rule is Overlong.split and len(ids) > self.limit.limit:
             pieces = self._split(ids)
+            issues[DataIssue.SPLIT] += 1
             issues[DataIssue.LONE_TOKEN] += len(pieces[-1]) < 2
             return Tokenized([plain_sample(piece) for piece in pieces if len(piece) > 1], stops, issues, pieces=True)
-        if config.overlong is Overlong.drop:
-            return Tokenized([], set(), Counter([DataIssue.TOO_LONG]))
-        draft = Draft(plain_sample(ids), (), frozenset())
-        return Tokenized(
-            [fit(draft, config.max_length, config.overlong, self._encoder.control_ids, issues)], stops, issues
-        )
+        sample = self.limit.fit(Draft(plain_sample(ids), (), frozenset()), issues)
+        return Tokenized([sample], stops, issues) if len(sample) else Tokenized.dropped(DataIssue.TOO_LONG)
 
     def _known_ids(self, record: Tokens) -> Ids:
         ids = record.input_ids
@@ -141,72 +142,63 @@ class RowTokenizer:
             )
         return ids.astype(np.int32)
 
-    def _token_draft(self, ids: Ids, labels: NDArray[Any] | None) -> Draft:
+    def _token_drafts(self, record: Tokens) -> list[Draft]:
+        ids, labels = self._known_ids(record), record.labels
+        if len(ids) < 2:
+            return []
         if labels is None:
-            return self._token_masker.draft(ids)
+            return [self._token_masker.draft(ids)]
         if self._config.train_on != TrainOn():
             raise UserError("These rows have labels, which say what is trained. Remove dataset.train_on.")
-        if (labels != ids)[supervised := labels != IGNORE].any():
+        supervised = labels != IGNORE
+        if (labels[supervised] != ids[supervised]).any():
             raise BadRecord(f"each label should be its own position's token, unshifted, or {IGNORE}")
         supervised[0] = False
-        ends = np.flatnonzero(supervised & ~np.append(supervised[1:], False)) + 1
-        stops = frozenset(ids[ends - 1].tolist()) & self._known_stops
-        return Draft(Sample(ids, supervised), tuple(ends.tolist()), stops)
+        next_is_masked = ~np.append(supervised[1:], False)
+        answer_ends = np.flatnonzero(supervised & next_is_masked) + 1
+        stops = frozenset(ids[answer_ends - 1].tolist()) & self._known_stops
+        return [Draft(Sample(ids, supervised), tuple(answer_ends.tolist()), stops)]
 
     @functools.cached_property
     def _token_masker(self) -> TokenMasker:
-        return TokenMasker(self._tokenizer, self._encoder, self._config)
+        if (given := self._config.markers.assistant) is not None:
+            turns = Turns(given[0], (given[1],))
+        elif self._tokenizer.chat_template is None:
+            turns = Turns.chatml()
+        else:
+            turns = Turns.of(self._chat.traits((), self._config.template_kwargs))
+        return TokenMasker(self._tokenizer, self._encoder, self._supervision, turns)
 
     def _completion(self, record: Completion, issues: Counter[DataIssue]) -> Draft:
         """One BOS if the tokenizer adds one, and one EOS, whether or not the text already spells them."""
         bos, eos, eos_id = self._tokenizer.bos_token, self._tokenizer.eos_token, self._tokenizer.eos_token_id
         if eos_id is None:
             raise UserError("The tokenizer has no EOS token to end a completion. Add dataset.as_chat=true.")
-        prompt, completion, leading = record.prompt, record.completion, self._leading
+        prompt, completion, opening = record.prompt, record.completion, self._bos
         if bos and prompt.startswith(bos):
-            prompt, leading = prompt.removeprefix(bos), leading or [self._tokenizer.bos_token_id]
+            prompt, opening = prompt.removeprefix(bos), opening or [self._tokenizer.bos_token_id]
         while completion.rstrip().endswith(eos):
             completion = completion.rstrip().removesuffix(eos)
         issues[DataIssue.EMPTY_ANSWER] += not completion.strip()
-        prompt, completion = self._text(prompt, issues), self._text(completion, issues, self._own_markers)
+        prompt, completion = self._escape.text(prompt, issues), self._escape.answer(completion, issues)
 
-        context = leading + self._encoder.encode(prompt).ids
+        context = opening + self._encoder.encode(prompt).ids
         reply = self._encoder.continuation(prompt, completion)
         ids = np.array([*context, *reply.ids, eos_id], dtype=np.int32)
-        supervised = np.arange(len(ids)) >= (1 if self._config.train_on.prompts else max(len(context), 1))
-        hidden = inline_hidden(completion, self._config.train_on, self._config.markers)
+        first_trained = 1 if self._config.train_on.prompts else max(len(context), 1)
+        supervised = np.arange(len(ids)) >= first_trained
+        hidden = self._supervision.hidden_in_answer(completion, eos)
         supervised[len(context) : -1] &= ~touched(reply, hidden)
+        supervised[-1] &= all(end <= len(completion) for _, end in hidden)
         return Draft(Sample(ids, supervised), (len(ids),), frozenset([eos_id]))
 
-    def _as_text(self, conversation: Conversation, issues: Counter[DataIssue]) -> Conversation:
-        """The conversation with no special token left in its text, so that it cannot forge a turn."""
 
-        def deep(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {deep(key): deep(item) for key, item in value.items()}
-            if isinstance(value, list | tuple):
-                return type(value)(map(deep, value))
-            return self._text(value, issues) if isinstance(value, str) else value
+def _added_in_front(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The special tokens that the tokenizer puts before a text: usually a BOS, or none."""
+    probe = tokenizer("a", return_special_tokens_mask=True)
+    count = [*probe["special_tokens_mask"], 0].index(0)
+    return probe["input_ids"][:count]
 
-        def message(old: Message) -> Message:
-            opening, closing = self._config.markers.tool_response
-            keep = self._own_markers if old.role == "assistant" else frozenset()
-            if old.role == "user" and old.content.startswith(opening) and old.content.rstrip().endswith(closing):
-                keep = frozenset([opening, closing])  # a tool's result, saved as a user's turn
-            return replace(
-                old,
-                content=self._text(old.content, issues, keep),
-                reasoning=deep(old.reasoning),
-                tool_calls=tuple(ToolCall(deep(c.name), deep(c.arguments), deep(c.id)) for c in old.tool_calls),
-                extra=deep(old.extra),
-            )
 
-        messages = tuple(map(message, conversation.messages))
-        return Conversation(messages, deep(conversation.tools), deep(conversation.template_kwargs))
-
-    def _text(self, text: str, issues: Counter[DataIssue], keep: frozenset[str] = frozenset()) -> str:
-        self._encoder.require_text(text)
-        escaped = text if self._config.parse_special_tokens else self._encoder.escape(text, keep)
-        if escaped != text:
-            issues[DataIssue.ESCAPED] = 1
-        return escaped
+def _stop_ids(drafts: list[Draft]) -> set[int]:
+    return {stop for draft in drafts for stop in draft.stop_ids}

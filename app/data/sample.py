@@ -1,5 +1,6 @@
 """What a record becomes: token ids, and which of them are trained."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +16,7 @@ class Sample:
     input_ids: NDArray[np.int32]
     supervised: NDArray[np.bool_]
     spans: tuple[tuple[int, int], ...] = ()
-    """The start and end of each run whose tokens all see each other."""
+    """The start and end of each bidirectional span, whose tokens all see each other."""
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -31,6 +32,10 @@ class Sample:
     @property
     def labels(self) -> NDArray[np.int32]:
         return np.where(self.supervised, self.input_ids, IGNORE)
+
+
+SpanRule = Callable[[Sample, int], Sample]
+"""From a sample and an epoch to that sample with its bidirectional spans. It must be picklable."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
-"""Records tokenized as they are read, a buffer at a time and without end. Every rank reads the same ones."""
+"""Records that are tokenized as they are read, a buffer at a time and without end. Every rank reads the same ones."""
 
+import functools
 import hashlib
 import itertools
 from collections.abc import Collection, Iterator, Sequence
@@ -7,25 +8,29 @@ from dataclasses import dataclass, replace
 from threading import Event
 from typing import Any, NamedTuple
 
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from app.config import DatasetConfig
 from app.data.corpus import Corpus, Part
-from app.data.issues import DataIssue
-from app.data.row_tokenizer import RowTokenizer
+from app.data.issues import DataIssue, IssueCounts
+from app.data.sample import SpanRule
 from app.data.sources.files import FilePosition, Unreadable
-from app.data.sources.filters import RowFilter
 from app.data.sources.rows import Row
+from app.data.sources.selection import RowSelector
 from app.data.sources.shards import SKIP_FIX, Shard
-from app.data.store.build import Entry, RowWorker, chunk_of, joined_entry, keeps
-from app.data.store.token_store import Chunk, Store
+from app.data.store.chunk import Chunk, Entry, arrays_of
+from app.data.store.entries import EntryMaker, NumberedRow
+from app.data.store.token_store import Store
 from app.data.tokenize.documents import Ids, cut_rows
 from app.messages import UserError
-from app.objectives.bidirectional import SpanRule
+
+# How many records are read before the run.
+FIRST_RECORDS = 1000
 
 
 class Cursor(NamedTuple):
-    """Where a source goes on. Checkpoints hold it as a list."""
+    """Where reading a source continues. Checkpoints hold it as a list, so the order of the fields is fixed."""
 
     epoch: int = 1
     shard: str = ""
@@ -34,14 +39,13 @@ class Cursor(NamedTuple):
     line: int = 0
     offset: int = 0
     used: int = 0
-    """Of the next row: its pieces that were taken or, where documents are joined, its tokens."""
+    """Of the next row: the records that were taken from it or, where documents are concatenated, the tokens."""
     drawn: int = 0
+    """Records taken from the source so far, over all epochs."""
 
 
 @dataclass(frozen=True)
 class StreamSource:
-    """One source of a stream."""
-
     name: str
     config: DatasetConfig
     shards: Sequence[Shard]
@@ -49,114 +53,147 @@ class StreamSource:
     """Rows at the start of the first shard, which are held out."""
     weight: float | None
 
+    @property
+    def files(self) -> list[str]:
+        return [shard.location for shard in self.shards]
+
+    def rows(self, shard: int, start: FilePosition, counts: IssueCounts) -> Iterator[tuple[Row, FilePosition]]:
+        """Each row of one shard, with the position after it."""
+        try:
+            yield from self.shards[shard].rows(self.config, start)
+        except Unreadable as error:
+            if not self.config.skip_missing_shards:
+                raise UserError(f"{str(error).rstrip('.')}. {SKIP_FIX}") from None
+            counts.add(DataIssue.MISSING_SHARD.name, 1, self.shards[shard].location)
+
+    def require_filtered_columns(self) -> None:
+        shards = range(len(self.shards))
+        rows = ((shard, row) for shard in shards for row, _ in self.rows(shard, FilePosition(), IssueCounts()))
+        RowSelector(self.config, self.files).find_columns(rows)
+
 
 @dataclass(frozen=True)
 class Buffer:
     corpus: Corpus
     epoch: int
-    """In a blend, that of the source which has gone round least."""
+    """Sources repeat independently. This is the lowest of their epochs."""
     cursors: tuple[Cursor, ...]
-    """From which it is filled again."""
+    """From which the same buffer can be filled again."""
 
 
 @dataclass(frozen=True)
 class Stream:
-    lanes: Sequence[StreamSource]
+    """Its size, its stop tokens and its largest token id are not known until it has been read."""
+
+    sources: Sequence[StreamSource]
     tokenizer: PreTrainedTokenizerBase
-    stop_ids: Collection[int]
+    known_stops: Collection[int]
+    """The tokens that the model already stops on."""
     span_rule: SpanRule | None = None
+
+    @property
+    def longest(self) -> int:
+        return self.sources[0].config.max_length
+
+    @property
+    def shuffle_buffer(self) -> int:
+        return self.sources[0].config.shuffle_buffer
+
+    @functools.cached_property
+    def first_records(self) -> Corpus:
+        return next(self.buffers(min(self.shuffle_buffer, FIRST_RECORDS), seed=None)).corpus
+
+    def first_pass(self) -> Iterator[Corpus]:
+        """Each source once, in order."""
+        for source in self.sources:
+            buffers = replace(self, sources=[source]).buffers(self.shuffle_buffer, seed=None)
+            yield from (buffer.corpus for buffer in itertools.takewhile(lambda buffer: buffer.epoch == 1, buffers))
 
     def buffers(
         self, size: int, seed: int | None, cursors: Sequence[Sequence[Any]] = (), abandoned: Event | None = None
     ) -> Iterator[Buffer]:
         """Of `size` records, apart from an epoch's last. With no `seed`, shards come in the order of their names."""
-        starts = [Cursor(*cursor) for cursor in cursors] or [Cursor()] * len(self.lanes)
+        starts = [Cursor(*cursor) for cursor in cursors] or [Cursor()] * len(self.sources)
         readers = [
-            _Reader(lane, RowTokenizer(self.tokenizer, lane.config, self.stop_ids), seed, start)
-            for lane, start in zip(self.lanes, starts, strict=True)
+            _Reader(source, EntryMaker(self.tokenizer, source.config, self.known_stops, source.files), seed, start)
+            for source, start in zip(self.sources, starts, strict=True)
         ]
         while True:
             before, count = tuple(reader.cursor for reader in readers), 0
             while count < size:
                 if abandoned is not None and abandoned.is_set():
                     return
-                # The source that is furthest behind its share goes next.
-                took = min(readers, key=lambda reader: (reader.cursor.drawn + 0.5) / (reader.lane.weight or 1)).take()
-                count += took
-                if not took and len(readers) == 1:
-                    break  # so that no record meets itself in a buffer
+                if min(readers, key=_Reader.progress).take():
+                    count += 1
+                elif len(readers) == 1:
+                    break  # the epoch ends the buffer, so that no record is in it twice
             if count:
                 parts = [reader.hand_over() for reader in readers if reader.entries]
                 yield Buffer(Corpus(parts, span_rule=self.span_rule), min(cursor.epoch for cursor in before), before)
 
 
 class _Reader:
-    def __init__(self, lane: StreamSource, tokenize: RowTokenizer, seed: int | None, start: Cursor) -> None:
-        self.lane, self.cursor, self._seed = lane, start, seed
+    """Reads one source into the buffer that is being filled."""
+
+    def __init__(self, source: StreamSource, maker: EntryMaker, seed: int | None, start: Cursor) -> None:
+        self._source, self._maker, self._seed = source, maker, seed
+        self.cursor = start
         self.entries: list[Entry] = []
-        self._names = [shard.location for shard in lane.shards]
-        self._work = RowWorker(tokenize, self._names, lane.config.skip_bad_records)
-        self._filter = RowFilter(lane.config.filter) if lane.config.filter else None
-        self._issues = Chunk()
+        self._report = Chunk()
         self._epoch = self._records(start)
+
+    def progress(self) -> float:
+        """Lowest for the source that is furthest behind its weight."""
+        return (self.cursor.drawn + 0.5) / (self._source.weight or 1)
 
     def take(self) -> bool:
         """One more record, or False at the end of an epoch."""
-        entry, after = next(self._epoch, (None, None))
-        if entry is None or after is None:
+        found = next(self._epoch, None)
+        if found is None:
             if not self.cursor.shard:
-                causes = "".join(f"\n  {line}" for line in self._issues.issue_counts.lines())
-                raise UserError(f"A whole pass over {self.lane.config.path} gave no record.{causes}")
+                causes = "".join(f"\n  {line}" for line in self._report.issue_counts.lines())
+                raise UserError(f"A whole pass over {self._source.config.path} gave no record.{causes}")
             self.cursor = Cursor(self.cursor.epoch + 1, drawn=self.cursor.drawn)
             self._epoch = self._records(self.cursor)
             return False
-        self.entries.append(replace(entry, rank=len(self.entries)))
+        entry, after = found
+        self.entries.append(replace(entry, split_index=len(self.entries)))
         self.cursor = after._replace(drawn=self.cursor.drawn + 1)
         return True
 
     def hand_over(self) -> Part:
-        chunk = replace(self._issues, arrays=chunk_of(self.entries).arrays)
-        self.entries, self._issues = [], Chunk()
-        return Part(self.lane.name, Store.held(chunk), self._names, "")
+        chunk = replace(self._report, arrays=arrays_of(self.entries))
+        self.entries, self._report = [], Chunk()
+        return Part(self._source.name, Store.in_memory(chunk), self._source.files, fingerprint="")
 
     def _records(self, start: Cursor) -> Iterator[tuple[Entry, Cursor]]:
         """The rest of an epoch, each record with the cursor after it."""
-        config, documents = self.lane.config, self._tokenized(start)
+        config, rows = self._source.config, self._tokenized(start)
         if not config.concatenate:
-            for entries, at in documents:
+            for entries, at in rows:
                 for used in range(at.used, len(entries)):
                     yield entries[used], at._replace(used=used + 1)
             return
-        tokens: Iterator[tuple[Ids, tuple[Entry, Cursor]]] = (
-            (entry.samples[0].input_ids[at.used :], (entry, at)) for entries, at in documents for entry in entries
-        )
-        for row in cut_rows(tokens, config.max_length):
-            if entry := joined_entry(row.ids, row.first[0], self._names, self._issues.issue_counts):
-                yield entry, row.last[1]._replace(used=row.last[1].used + row.used)
+        documents = ((_tokens(entries)[at.used :], (entries[0], at)) for entries, at in rows if entries)
+        for cut in cut_rows(documents, config.max_length):
+            (first_entry, _), (_, last_at) = cut.first, cut.last
+            if entry := self._maker.concatenated(cut.ids, first_entry, self._report.issue_counts):
+                yield entry, last_at._replace(used=last_at.used + cut.used)
 
     def _tokenized(self, start: Cursor) -> Iterator[tuple[list[Entry], Cursor]]:
         """Each row's records, with the cursor before that row."""
-        for key, index in sorted((self._key(shard, start.epoch), at) for at, shard in enumerate(self.lane.shards)):
+        source = self._source
+        for key, index in sorted((self._key(shard, start.epoch), at) for at, shard in enumerate(source.shards)):
             if key < start.shard:
                 continue
             at = start if key == start.shard else Cursor(start.epoch, key)
-            for row, after in self._rows(index, FilePosition(at.rows, at.line, at.offset)):
-                if not (index == 0 and after.rows <= self.lane.skipped) and self._passes(index, row):
-                    yield self._work.entries((after.rows - 1, 0, (index, row)), self._issues), at
+            unreadable = IssueCounts()
+            for row, after in source.rows(index, FilePosition(at.rows, at.line, at.offset), unreadable):
+                held_out = index == 0 and after.rows <= source.skipped
+                if not held_out and self._maker.selector.keeps(index, row, self._report.issue_counts):
+                    yield self._maker.entries(NumberedRow(after.rows - 1, 0, index, row), self._report), at
                 at = Cursor(start.epoch, key, *after)
-
-    def _passes(self, index: int, row: Row) -> bool:
-        skip = self.lane.config.skip_bad_records
-        return self._filter is None or keeps(self._filter, row, self._names[index], skip, self._issues.issue_counts)
-
-    def _rows(self, index: int, start: FilePosition) -> Iterator[tuple[Row, FilePosition]]:
-        shard = self.lane.shards[index]
-        try:
-            yield from shard.rows(self.lane.config, start)
-        except Unreadable as error:
-            if not self.lane.config.skip_missing_shards:
-                raise UserError(f"{str(error).rstrip('.')}. {SKIP_FIX}") from None
-            self._issues.issue_counts.add(DataIssue.MISSING_SHARD.name, 1, shard.location)
+            self._report.issue_counts.merge(unreadable)  # to the buffer that is being filled by now
 
     def _key(self, shard: Shard, epoch: int) -> str:
         """Each shard has its own, so the others keep their order if one is lost."""
@@ -165,8 +202,5 @@ class _Reader:
         return hashlib.sha256(f"{self._seed} {epoch} {shard.id}".encode(errors="backslashreplace")).hexdigest()[:16]
 
 
-def first_pass(stream: Stream) -> Iterator[Corpus]:
-    """Each source once, in order."""
-    for lane in stream.lanes:
-        buffers = replace(stream, lanes=[lane]).buffers(lane.config.shuffle_buffer, seed=None)
-        yield from (buffer.corpus for buffer in itertools.takewhile(lambda buffer: buffer.epoch == 1, buffers))
+def _tokens(entries: Sequence[Entry]) -> Ids:
+    return np.concatenate([entry.samples[0].input_ids for entry in entries])

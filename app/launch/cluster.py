@@ -1,5 +1,6 @@
-"""Where this process stands in a run: on which machine, and whether another launcher has made it a rank."""
+"""Where this process stands in a run: on which node, and whether another launcher has made it a rank."""
 
+import sys
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
 from urllib.parse import urlsplit
@@ -12,8 +13,8 @@ DEFAULT_PORT = 29500
 
 @dataclass(frozen=True)
 class ClusterEnv:
-    machines: int = 1
-    machine: int = 0
+    nodes: int = 1
+    node_rank: int = 0
     host: str = "127.0.0.1"
     port: int = 0
     """Of the rendezvous; 0 is any free one."""
@@ -24,18 +25,27 @@ class ClusterEnv:
     @property
     def leads(self) -> bool:
         """One process of a run holds the output folder, chooses the checkpoint and reports to W&B."""
-        return self.machine == 0 and not self.local_rank
+        return self.node_rank == 0 and not self.local_rank
+
+    @property
+    def is_rank(self) -> bool:
+        return self.local_rank is not None
 
     @property
     def alone(self) -> bool:
         """Whether the command runs only once."""
-        return self.machines == 1 and self.local_rank is None
+        return self.nodes == 1 and self.local_rank is None
+
+    def network_defaults(self) -> dict[str, str]:
+        """Ranks that meet on the loopback interface also talk over it."""
+        local = self.host == "localhost" or self.host.startswith("127.")
+        return {"GLOO_SOCKET_IFNAME": "lo"} if local and sys.platform == "linux" else {}
 
     def rank_variables(self) -> dict[str, str]:
         """What torchrun sets, and Slurm does not."""
         variables = {
-            "RANK": self.machine * self.local_ranks + (self.local_rank or 0),
-            "WORLD_SIZE": self.machines * self.local_ranks,
+            "RANK": self.node_rank * self.local_ranks + (self.local_rank or 0),
+            "WORLD_SIZE": self.nodes * self.local_ranks,
             "LOCAL_RANK": self.local_rank,
             "LOCAL_WORLD_SIZE": self.local_ranks,
             "MASTER_ADDR": self.host,
@@ -60,44 +70,44 @@ def locate(parallel: ParallelConfig, environment: Mapping[str, str]) -> ClusterE
         return _under_slurm(parallel, environment, tasks)
     if (parallel.machines or 1) == 1:
         return ClusterEnv(1, 0, *_address(parallel.address)) if parallel.address else ClusterEnv()
-    machine = environment.get("SLURM_NODEID") if parallel.machine_rank is None else parallel.machine_rank
-    if machine is None:
-        raise UserError("Each machine needs its number. Add parallel.machine_rank=0 on the first, 1 on the next.")
-    return ClusterEnv(parallel.machines or 1, int(machine), *_rendezvous(parallel, environment, None))
+    node_rank = environment.get("SLURM_NODEID") if parallel.machine_rank is None else parallel.machine_rank
+    if node_rank is None:
+        raise UserError("Each node needs its number. Add parallel.machine_rank=0 on the first, 1 on the next.")
+    return ClusterEnv(parallel.machines or 1, int(node_rank), *_rendezvous(parallel, environment, None))
 
 
 def _under_torchrun(parallel: ParallelConfig, environment: Mapping[str, str]) -> ClusterEnv:
     rank, ranks, local_rank = (int(environment[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
     local_ranks = int(environment.get("LOCAL_WORLD_SIZE", ranks))
     if ranks % local_ranks or rank % local_ranks != local_rank:
-        raise UserError("Every machine must run the same number of ranks. Change the launcher's settings.")
+        raise UserError("Every node must run the same number of ranks. Change the launcher's settings.")
     address = (environment["MASTER_ADDR"], int(environment["MASTER_PORT"]))
     cluster = ClusterEnv(ranks // local_ranks, rank // local_ranks, *address, local_rank, local_ranks)
-    if parallel.machines not in (None, cluster.machines) or parallel.machine_rank not in (None, cluster.machine):
+    if parallel.machines not in (None, cluster.nodes) or parallel.machine_rank not in (None, cluster.node_rank):
         raise UserError(
-            f"The launcher made this machine number {cluster.machine} of {cluster.machines}. "
+            f"The launcher made this node number {cluster.node_rank} of {cluster.nodes}. "
             "Add parallel.machines=null parallel.machine_rank=null."
         )
     if parallel.address is not None and _address(parallel.address) != address:
-        raise UserError("The launcher has already chosen where the ranks meet. Add parallel.address=null.")
+        raise UserError("The launcher has already set the rendezvous address. Add parallel.address=null.")
     return cluster
 
 
 def _under_slurm(parallel: ParallelConfig, environment: Mapping[str, str], tasks: int) -> ClusterEnv:
-    machines, machine, local_rank = (int(environment[f"SLURM_{n}"]) for n in ("STEP_NUM_NODES", "NODEID", "LOCALID"))
-    if tasks % machines or local_rank >= tasks // machines:
-        raise UserError("Every machine must run the same number of tasks. Give srun --ntasks-per-node.")
-    address = _rendezvous(parallel, environment, "127.0.0.1" if machines == 1 else None)
-    if tasks == machines:
-        return ClusterEnv(machines, machine, *address)  # each task starts its machine's ranks
-    return ClusterEnv(machines, machine, *address, local_rank, tasks // machines)
+    nodes, node_rank, local_rank = (int(environment[f"SLURM_{n}"]) for n in ("STEP_NUM_NODES", "NODEID", "LOCALID"))
+    if tasks % nodes or local_rank >= tasks // nodes:
+        raise UserError("Every node must run the same number of tasks. Give srun --ntasks-per-node.")
+    address = _rendezvous(parallel, environment, "127.0.0.1" if nodes == 1 else None)
+    if tasks == nodes:
+        return ClusterEnv(nodes, node_rank, *address)  # each task starts its node's ranks
+    return ClusterEnv(nodes, node_rank, *address, local_rank, tasks // nodes)
 
 
 def _rendezvous(parallel: ParallelConfig, environment: Mapping[str, str], otherwise: str | None) -> tuple[str, int]:
     if parallel.address is not None:
         return _address(parallel.address)
     if (host := environment.get("MASTER_ADDR", otherwise)) is None:
-        raise UserError(f"The machines need a place to meet. Add parallel.address=FIRST_MACHINE:{DEFAULT_PORT}.")
+        raise UserError(f"The nodes need a rendezvous address. Add parallel.address=NODE_0:{DEFAULT_PORT}.")
     return host, int(environment.get("MASTER_PORT", DEFAULT_PORT))
 
 

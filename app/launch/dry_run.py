@@ -1,72 +1,94 @@
 """`train.dry_run=true`: what a run would do and need, found without weights or a GPU."""
 
 import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from app.batching.batcher import Batcher
-from app.batching.sampler import BatchSettings, Step, all_steps, count_steps
-from app.launch.devices import find_device
+from app.batching.sampler import Step, all_steps, count_steps
+from app.data.stream import Stream
+from app.launch.devices import Device
 from app.launch.footprint import Footprint, RankLoad
-from app.launch.job import Job, model_shape
 from app.launch.planner import plan_execution
 from app.messages import say
+from app.model.build import model_shape
 from app.model.costs import estimate_costs
+from app.training.job import Job
 
 _STEPS_LAID_OUT = 8
 
 
-def dry_run(job: Job, machines: int) -> None:
-    config, corpus = job.config, job.data.train
-    dp, cp = config.parallel.dp or 1, config.parallel.cp
-    settings = BatchSettings.of(config)
-    count = count_steps(corpus, settings, config.train)
+@dataclass
+class _Survey:
+    """Totals over the steps that were gone through, and the steps that are worth laying out."""
 
-    # A stream is not read to its end for this.
-    seen = count if job.data.stream is None else min(count, _STEPS_LAID_OUT)
-    tokens = supervised = 0
-    chosen: dict[str | int, Step] = {}
-    most = {"tokens": 0, "longest": 0}
-    for number, step in enumerate(itertools.islice(all_steps(job.data, settings), seen)):
-        lengths = step.corpus.lengths[list(step.samples)]
-        tokens, supervised = tokens + lengths.sum(), supervised + step.corpus.count_supervised(step.samples)
-        if number < _STEPS_LAID_OUT:
-            chosen[number] = step
-        for name, size in (("tokens", lengths.sum()), ("longest", lengths.max())):
-            if size > most[name]:
-                most[name], chosen[name] = size, step
+    steps: int = 0
+    tokens: int = 0
+    supervised: int = 0
+    first: list[Step] = field(default_factory=list)
+    extremes: dict[str, tuple[int, Step]] = field(default_factory=dict)
+    """The step with the most tokens, and the one with the longest sample."""
 
-    model, device = model_shape(job), find_device(config, machines)
-    config = plan_execution(config, job.data, model, device, settings, count).applied_to(config)
-    on_gpu, footprint = device.type == "cuda", Footprint(model, config, machines, device.type)
-    batcher = Batcher(config.collator, job.data.pad_id, dp, cp, estimate_costs(model.config))
-    loads = {}
-    for key, step in chosen.items():
-        assignment = batcher.assign(step)
-        groups = ([*batcher.batches(step, assignment, rank)] for rank in range(dp))
-        loads[key] = [
-            RankLoad.of([[batcher.shard(batch, rank) for batch in batches] for batches in passes])
-            for passes in groups
-            for rank in {0, cp - 1}
-        ]
-    every = [load for step in loads.values() for load in step]
-    usual = [footprint.traffic(load) for key, step in loads.items() if isinstance(key, int) for load in step]
-    fewest, most_batches = (bound(load.micro_batches for load in every) for bound in (min, max))
+    @classmethod
+    def of(cls, steps: Iterable[Step]) -> "_Survey":
+        survey = cls()
+        for step in steps:
+            lengths = step.corpus.lengths[list(step.samples)]
+            survey.steps += 1
+            survey.tokens += int(lengths.sum())
+            survey.supervised += step.corpus.count_supervised(step.samples)
+            if len(survey.first) < _STEPS_LAID_OUT:
+                survey.first.append(step)
+            for name, size in (("tokens", int(lengths.sum())), ("longest", int(lengths.max()))):
+                if name not in survey.extremes or size > survey.extremes[name][0]:
+                    survey.extremes[name] = size, step
+        return survey
 
+
+def dry_run(job: Job, device: Device) -> None:
+    data, batches = job.data.train, job.config.batches
+    count = count_steps(data, batches, job.config.length)
+    surveyed = min(count, _STEPS_LAID_OUT) if isinstance(data, Stream) else count  # a stream is not read to its end
+    survey = _Survey.of(itertools.islice(all_steps(data, batches), surveyed))
+
+    config = job.config.with_execution(plan_execution(job, device, batches, count))
+    model, topology = model_shape(config.model, job.tokens), config.topology
+    footprint = Footprint(model, config.model, topology, device.type)
+    batcher = Batcher(config.collator, job.data.pad_id, topology.dp, topology.cp, estimate_costs(model.config))
+    usual = [load for step in survey.first for load in _loads(batcher, step)]
+    every = usual + [load for _, step in survey.extremes.values() for load in _loads(batcher, step)]
+
+    fewest, most = min(load.micro_batches for load in every), max(load.micro_batches for load in every)
+    about = "about " if surveyed < count else ""
     say(
-        f"\nDry run of {config.model.name_or_path}: {config.collator.layout}, dp {dp} x cp {cp} on {machines} "
-        f"machine(s), {'GPU' if on_gpu else 'CPU'}, {config.train.precision}. Nothing is trained.\n"
+        f"\nDry run of {config.model.base.name_or_path}: {config.collator.layout}, dp {topology.dp} x cp {topology.cp} "
+        f"on {topology.nodes} node(s), {'GPU' if device.type == 'cuda' else 'CPU'}, {config.model.precision}. "
+        "Nothing is trained.\n"
         f"Parameters: {footprint.total:,}, of which {footprint.trained:,} are trained\n"
         f"Steps: {count:,}\n"
-        f"Tokens: {'about ' * (seen < count)}{tokens * count // seen:,}, of which {supervised * count // seen:,} are "
-        f"supervised; {tokens // seen:,} a step\n"
-        f"Micro-batches: {fewest}{f' to {most_batches}' * (most_batches > fewest)} a step on each rank, of up to "
+        f"Tokens: {about}{survey.tokens * count // surveyed:,}, of which {survey.supervised * count // surveyed:,} "
+        f"are supervised; {survey.tokens // surveyed:,} a step\n"
+        f"Micro-batches: {fewest if fewest == most else f'{fewest} to {most}'} a step on each rank, of up to "
         f"{max(load.tokens for load in every):,} tokens"
     )
-    memories = (footprint.memory(load, bool(config.train.activation_checkpointing)) for load in every)
+    memories = (footprint.memory(load, config.execution.memory.activation_checkpointing) for load in every)
     _show("Estimated memory per rank", max(memories, key=lambda parts: sum(parts.values())))
-    _show("Estimated traffic per step and rank", {use: sum(t[use] for t in usual) / len(usual) for use in usual[0]})
-    say(f"A checkpoint: {_size(footprint.checkpoint())} on disk and, while it is written, in the hosts' memory")
-    if not on_gpu:
+    traffic = [footprint.traffic(load) for load in usual]
+    mean_traffic = {use: sum(parts[use] for parts in traffic) / len(traffic) for use in traffic[0]}
+    _show("Estimated traffic per step and rank", mean_traffic)
+    say(f"A checkpoint: {_size(footprint.checkpoint())} on disk and, while it is written, in host memory")
+    if device.type != "cuda":
         say("To plan for GPUs from here, add train.precision=bf16 and their number as parallel.dp.")
+
+
+def _loads(batcher: Batcher, step: Step) -> list[RankLoad]:
+    """Of the first and the last rank of each CP group."""
+    assignment, loads = batcher.assign(step), []
+    for dp_rank in range(batcher.dp):
+        passes = list(batcher.batches(step, assignment, dp_rank))
+        for cp_rank in {0, batcher.cp - 1}:
+            loads.append(RankLoad.of([[batcher.shard(batch, cp_rank) for batch in batches] for batches in passes]))
+    return loads
 
 
 def _show(title: str, parts: dict[str, float]) -> None:

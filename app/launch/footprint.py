@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from transformers import PreTrainedModel
 
 from app.batching.microbatch import MicroBatch
-from app.config import Config, Head, Precision
-from app.model.costs import ModelSizes
+from app.config import Head
+from app.config.resolved import ModelSpec
+from app.config.topology import Topology
 from app.model.head import chunk_logits
-from app.model.layers import decoder_layers
-from app.parallel.parallelize import count_shards
+from app.model.traits import Architecture, ModelTraits
 
 # Python and the libraries on a CPU, as measured; the CUDA context and NCCL's buffers on a GPU, as a guess.
 _RUNTIME = {"cpu": 0.5 * 2**30, "cuda": 2 * 2**30}
@@ -42,21 +42,18 @@ class RankLoad:
 
 
 class Footprint:
-    """In bytes. The model may be on the meta device. The config's degrees and precision must be settled."""
+    """In bytes. The model may be on the meta device."""
 
-    def __init__(self, model: PreTrainedModel, config: Config, machines: int, device: str) -> None:
-        self._config, self._device, self._widths = config, device, ModelSizes.of(model.config)
-        self._ranks = (config.parallel.dp or 1) * config.parallel.cp
-        self.shards = count_shards(config.parallel, self._ranks, machines)
+    def __init__(self, model: PreTrainedModel, spec: ModelSpec, topology: Topology, device: str) -> None:
+        traits = ModelTraits(model)
+        self._spec, self._device, self._sizes = spec, device, Architecture(model.config).sizes
+        self._ranks, self.shards = topology.world_size, topology.shards
         self.trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
         self.total = sum(p.numel() for p in model.parameters())
-        layers = [sum(p.numel() for p in layer.parameters()) for layer in decoder_layers(model)]
+        layers = [sum(p.numel() for p in layer.parameters()) for layer in traits.decoder_layers]
         self._layer, self._root = max(layers, default=0), self.total - sum(layers)
-        self._normed_heads = any(".q_norm." in name for name, _ in model.named_parameters())
-        self._trains_head = config.lora.rank is None or any(
-            "trainable_tokens" in n for n, _ in model.named_parameters()
-        )
-        self._bytes = 2 if config.train.precision is Precision.bf16 else 4
+        self._has_qk_norm, self._trains_head = traits.has_qk_norm, traits.trains_head
+        self._bytes = 2 if spec.bf16 else 4
 
     def memory(self, load: RankLoad, recompute: bool) -> dict[str, float]:
         """At the peak, by use."""
@@ -83,7 +80,7 @@ class Footprint:
         copies, others = self._ranks // self.shards, 1 - 1 / self.shards
         gathered = self._bytes * (2 * self.total - self._root)  # for each pass; the root's stay between the two
         # Keys and values go out, go out again for the backward pass, and come back as gradients.
-        exchanged = 3 * load.sent * self._widths.layers * 2 * self._widths.keys * self._bytes
+        exchanged = 3 * load.sent * self._sizes.layers * 2 * self._sizes.keys * self._bytes
         scattered = others * (2 if self._device == "cpu" else 1)  # gloo scatters a sum by giving every rank all of it
         return {
             "weights": load.micro_batches * others * gathered,
@@ -93,26 +90,27 @@ class Footprint:
 
     def activations(self, load: RankLoad, recompute: bool) -> float:
         """What autograd keeps of a pre-norm layer with a gated MLP."""
-        widths, size = self._widths, self._bytes
-        norm = 4 + (size if self._config.lora.rank is None else 0)
-        attended = 4 if self._device == "cpu" else size
-        layer = widths.hidden * (2 * norm + 2 * size)
-        layer += (widths.queries + widths.keys) * (norm * self._normed_heads + 2 * attended)
-        layer += widths.queries * size * (self._device == "cpu")  # the segments' outputs, before they are joined
-        layer += size * (4 * widths.inner + 2 * widths.hidden * widths.experts)
-        kept = layer * widths.layers
+        sizes, value_bytes = self._sizes, self._bytes
+        norm = 4 + (value_bytes if self._spec.lora is None else 0)
+        attended = 4 if self._device == "cpu" else value_bytes
+        layer = sizes.hidden * (2 * norm + 2 * value_bytes)
+        layer += (sizes.queries + sizes.keys) * ((norm if self._has_qk_norm else 0) + 2 * attended)
+        if self._device == "cpu":
+            layer += sizes.queries * value_bytes  # the segments' outputs, before they are joined
+        layer += value_bytes * (4 * sizes.inner + 2 * sizes.hidden * sizes.experts)
+        kept = layer * sizes.layers
         if recompute:
-            kept = widths.hidden * size * widths.layers + layer
+            kept = sizes.hidden * value_bytes * sizes.layers + layer
         # The backward pass of one layer has its own results, and the gathered keys with their gradients.
-        return load.tokens * (kept + layer / 2) + load.keys * widths.keys * (4 * size + 8)
+        return load.tokens * (kept + layer / 2) + load.keys * sizes.keys * (4 * value_bytes + 8)
 
     def _head(self, load: RankLoad) -> float:
-        widths = self._widths
-        matrix = widths.vocabulary * widths.hidden * self._trains_head
-        if self._config.model.head is Head.stock:
-            return widths.vocabulary * (2 * self._bytes * load.tokens + 8 * load.targets) + 4 * matrix
-        logits = min(load.targets * widths.vocabulary, chunk_logits(self._device, compiled=False))
-        return 8 * logits + (4 + self._bytes) * matrix + 8 * load.targets * widths.hidden
+        sizes = self._sizes
+        matrix = sizes.vocabulary * sizes.hidden if self._trains_head else 0
+        if self._spec.base.head is Head.stock:
+            return sizes.vocabulary * (2 * self._bytes * load.tokens + 8 * load.targets) + 4 * matrix
+        logits = min(load.targets * sizes.vocabulary, chunk_logits(self._device, compiled=False))
+        return 8 * logits + (4 + self._bytes) * matrix + 8 * load.targets * sizes.hidden
 
     def _copies(self) -> float:
         if self.shards == 1:

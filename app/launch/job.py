@@ -1,108 +1,113 @@
-"""A job's tokens, and all that can be checked before the weights load."""
-
-from dataclasses import dataclass
+"""Tokenizes a job's data, and checks all that can be checked before the weights load."""
 
 import numpy as np
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from torch import nn
+from transformers import PreTrainedConfig
 
-from app.batching.prefix_tree import shared_lengths
-from app.batching.sampler import BatchSettings
-from app.checkpoint.fingerprint import RunFingerprint
-from app.config import Config, Layout
+from app.arithmetic import round_up
+from app.batching.batcher import Batcher
+from app.batching.prefix_tree import added_lengths
+from app.checkpoint.fingerprint import RunFingerprint, fingerprint_run
+from app.config import Layout
+from app.config.batches import BatchSettings
+from app.config.resolved import ResolvedConfig
+from app.config.validation.run import require_matching_records
+from app.data.corpus import Corpus
 from app.data.dataset import Data
+from app.launch.data import load_data
 from app.messages import UserError, say, warn
-from app.model.build import adapt, trained_tokens, why_whole
-from app.model.loading import empty_model, generation_stop_ids, load_config, load_data, load_tokenizer
-from app.model.support import check_support
+from app.model.build import model_shape, why_loaded_whole
+from app.model.loading import generation_stop_ids, load_config, load_tokenizer
+from app.model.support import require_embeddings, require_positions, require_supported
+from app.model.traits import ModelTraits
 from app.model.vocabulary import NewTokens
 from app.model.weights import weight_files
+from app.objectives import build_objective
+from app.training.build import forward_options
+from app.training.job import Job
+from app.training.optimizer import build_optimizer
 
 
-@dataclass(frozen=True)
-class Job:
-    """Each machine makes its own. Its degrees and precision are settled; the leader's plan settles the rest."""
+def prepare_job(config: ResolvedConfig) -> Job:
+    base = config.model.base
+    _check_components(config)
+    model_config = load_config(base)
+    tokenizer, data = load_data(base, config.data, config.objective, config.model.seed)
+    tokenizer_changed = config.data.common.chat_template is not None or base.add_tokens
+    original = load_tokenizer(base) if tokenizer_changed else tokenizer
+    tokens = NewTokens.find(original, tokenizer, data.inspected.stop_ids, generation_stop_ids(base))
 
-    config: Config
-    data: Data
-    tokenizer: PreTrainedTokenizerBase
-    tokens: NewTokens
-
-
-def prepare_job(config: Config) -> Job:
-    model_config = load_config(config.model)
-    tokenizer, data = load_data(config)
-    changed = config.dataset.chat_template is not None or config.model.add_tokens
-    original = load_tokenizer(config.model) if changed else tokenizer
-    tokens = NewTokens.find(original, tokenizer, data.stop_ids, generation_stop_ids(config.model))
-    check_support(model_config, config, data.longest, 0 if tokens.added else data.largest_id)
-    _check_step_size(config, int(data.train.record_lengths.max()))
-    _check_pairs(config, data)
+    check_model(config, model_config, data.longest)
+    if not tokens.added:  # otherwise the embeddings grow to fit the tokenizer
+        require_embeddings(model_config, max(part.store.largest_id for part in data.inspected_parts))
+    _check_step_size(config.batches, data.inspected)
+    if config.collator.layout is Layout.packed:
+        _check_packed_rows(config, data)
     job = Job(config, data, tokenizer, tokens)
-    if config.lora.rank is not None:
-        _check_adapter(job)
+    if config.model.lora is not None:
+        _describe_adapter(job)
     return job
 
 
-def model_shape(job: Job) -> PreTrainedModel:
-    """The model that the job trains, on the meta device."""
-    model = empty_model(job.config.model, load_config(job.config.model))
-    adapt(model, job.config, job.tokens)
-    return model
+def check_model(config: ResolvedConfig, model_config: PreTrainedConfig, longest: int) -> None:
+    require_supported(model_config, config.model.base, forward_options(config, build_objective(config.objective)))
+    require_positions(model_config, longest, config.given.collator, config.topology.cp)
 
 
-def identify(job: Job) -> RunFingerprint:
-    """Fetches the weights, so that the ranks find them at hand."""
-    config = job.config
-    files = weight_files(config.model)
-    sharded = config.parallel.shard and (config.parallel.dp or 1) * config.parallel.cp > 1
-    if sharded and (reason := why_whole(config.model, load_config(config.model), files)):
+def fingerprint_job(job: Job) -> RunFingerprint:
+    """Downloads the weights, so that the ranks do not each have to."""
+    config, base = job.config, job.config.model.base
+    files = weight_files(base)
+    if config.topology.sharded and (reason := why_loaded_whole(base, load_config(base), files)):
         warn(f"Each rank first builds the whole model in host memory, because {reason}.")
-    return RunFingerprint.of(config, job.tokenizer, job.data, files, trained_tokens(config, job.tokens))
+    return fingerprint_run(config, job.tokenizer, job.data, files, job.tokens.trained_beside(config.model.lora))
 
 
-def _check_pairs(config: Config, data: Data) -> None:
-    collator = config.collator
-    if not data.train.paired or collator.layout is not Layout.packed:
+def _check_components(config: ResolvedConfig) -> None:
+    """Any of them may be the user's own code, so each is built once here, where a mistake is reported only once."""
+    require_matching_records(config.data.paired, takes_pairs=build_objective(config.objective).group_size == 2)
+    Batcher(config.collator, pad_id=0).collate([])
+    build_optimizer(nn.Linear(1, 1, bias=False), config.optimizer)
+
+
+def _check_step_size(batches: BatchSettings, corpus: Corpus) -> None:
+    longest = int(corpus.record_lengths.max())
+    if batches.tokens is not None and longest > batches.tokens:
+        warn(f"A record has {longest} tokens, more than train.batch_tokens={batches.tokens}. Its step will be larger.")
+
+
+def _check_packed_rows(config: ResolvedConfig, data: Data) -> None:
+    row, batches, dp = config.collator.budget, config.batches, config.topology.dp
+    if batches.tokens is not None:
+        if (rows := batches.tokens // row) % dp:
+            warn(
+                f"{rows} rows in a step leave some of the {dp} data-parallel ranks idle. To fill them, add "
+                f"train.batch_tokens={round_up(rows, dp) * row}."
+            )
+        if not batches.shuffle:
+            warn("Packing groups records by length, so they are not in the data's order despite train.shuffle=false.")
+    if not config.data.paired:
         return
     longest = 0
-    for corpus in (data.train, *data.held_out.values()):
-        for record in np.flatnonzero(corpus.record_lengths > collator.budget).tolist():
-            shared = shared_lengths([*map(corpus.sample, corpus.samples_of(record))])[1] * collator.share_prefixes
-            longest = max(longest, corpus.record_lengths[record] - shared)
-    if longest > collator.budget:
+    for corpus in (data.inspected, *data.held_out.values()):
+        for record in np.flatnonzero(corpus.record_lengths > row).tolist():
+            sides = [corpus.sample(index) for index in corpus.samples_of(record)]
+            longest = max(longest, int(added_lengths(sides, config.collator.share_prefixes).sum()))
+    if longest > row:
         raise UserError(
-            f"Both sides of a pair go in one row, and the longest pair takes {longest} tokens. "
+            f"Both sides of a pair go in one packed row, and the longest pair takes {longest} tokens. "
             f"Add collator.max_tokens={longest}, or collator=thd."
         )
 
 
-def _check_adapter(job: Job) -> None:
-    config, tokenizer, tokens, model = job.config, job.tokenizer, job.tokens, model_shape(job)
-    sizes = [sum(p.numel() for p in model.parameters() if p.requires_grad is wanted) for wanted in (True, False)]
-    say(f"LoRA trains {sizes[0]:,} parameters beside {sizes[1]:,} frozen ones.")
-    if any(p.ndim == 3 and "experts" in name for name, p in model.named_parameters()):
+def _describe_adapter(job: Job) -> None:
+    model = model_shape(job.config.model, job.tokens)
+    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    frozen = sum(parameter.numel() for parameter in model.parameters()) - trained
+    say(f"LoRA trains {trained:,} parameters beside {frozen:,} frozen ones.")
+    if ModelTraits(model).has_fused_experts:
         warn("The model's experts are fused tensors, not linear layers, so they get no adapter and stay frozen.")
-    if rows := trained_tokens(config, tokens):
-        say(f"It also trains the embeddings of {' '.join(tokenizer.convert_ids_to_tokens(list(rows)))}")
-    elif tokens.untrained:
+    if rows := job.tokens.trained_beside(job.config.model.lora):
+        say(f"It also trains the embeddings of {' '.join(job.tokenizer.convert_ids_to_tokens(list(rows)))}")
+    elif job.tokens.untrained:
         warn("The template's tokens are new to the model. With lora.train_tokens=false, it may never learn to stop.")
-
-
-def _check_step_size(config: Config, longest_record: int) -> None:
-    settings = BatchSettings.of(config)
-    if settings.tokens is None:
-        return
-    if longest_record > settings.tokens:
-        warn(
-            f"A record has {longest_record} tokens, more than train.batch_tokens={settings.tokens}. "
-            "Such a record makes a longer step."
-        )
-    if config.collator.layout is Layout.packed:
-        rows, dp = settings.tokens // config.collator.budget, config.parallel.dp or 1
-        if rows % dp:
-            warn(
-                f"{rows} rows a step leave some of {dp} data-parallel ranks idle. To fill them, add "
-                f"train.batch_tokens={(rows + -rows % dp) * config.collator.budget}."
-            )
-        if not settings.shuffle:
-            warn("Packing the epoch ahead groups records by length, in spite of train.shuffle=false.")

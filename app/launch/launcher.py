@@ -1,4 +1,4 @@
-"""Start a machine's ranks through Accelerate's launcher, pass on a request to stop, and report the first failure."""
+"""Start a node's ranks through Accelerate's launcher, pass on a request to stop, and report the first failure."""
 
 import json
 import logging
@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from threading import Thread
+from threading import Thread, current_thread, main_thread
 from typing import Any
 
 import torch
@@ -21,39 +21,33 @@ from accelerate.utils import patch_environment
 from torch.distributed import DistError
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from app.config import ParallelConfig
+from app.config.topology import Topology
 from app.launch.cluster import ClusterEnv
 from app.messages import Stopped, UserError, first_line, say
+from app.training.channel import FAILURE_FILE, JOB_FILE, STOP_FILE, STOP_SIGNALS, post
 
-# Files in the folder through which the launcher and its ranks talk.
-JOB_FILE, FAILURE_FILE, STOP_FILE = "job.pickle", "failure.txt", "stop.txt"
 # Left alone, glibc hands each large tensor back to the kernel, and faults its pages in again at the next step.
 CPU_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36)}
 # Sharding is chosen to save memory, and FSDP's buffers would leave such a heap half as large again.
 _LEAN_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**18)}
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def launch(
-    job: Any,
-    ranks: int,
-    module: str = "app.training.rank",
-    cluster: ClusterEnv | None = None,
-    parallel: ParallelConfig | None = None,
+    payload: Any, topology: Topology, module: str = "app.training.rank", cluster: ClusterEnv | None = None
 ) -> int:
-    """Run `python -m module` for this machine's share of the ranks. Returns the signal that stopped them, or 0."""
-    cluster, parallel = cluster or ClusterEnv(), parallel or ParallelConfig()
+    """Run `python -m module` for this node's share of the ranks. Returns the signal that stopped them, or 0."""
+    cluster, ranks = cluster or ClusterEnv(), topology.world_size
     with tempfile.TemporaryDirectory(prefix="spanloom-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
-        (folder / JOB_FILE).write_bytes(pickle.dumps(job))
+        (folder / JOB_FILE).write_bytes(pickle.dumps(payload))
         # A file of our own keeps the user's default Accelerate config out. MULTI_GPU is also what
         # starts several CPU ranks: `--cpu` would silently start one.
         settings = {
             "compute_environment": "LOCAL_MACHINE",
             "distributed_type": "MULTI_GPU" if ranks > 1 else "NO",
             "num_processes": ranks,
-            "num_machines": cluster.machines,
-            "machine_rank": cluster.machine,
+            "num_machines": cluster.nodes,
+            "machine_rank": cluster.node_rank,
             "main_process_ip": cluster.host,
             "main_process_port": cluster.port,
             "rdzv_backend": "static",
@@ -61,14 +55,14 @@ def launch(
             "mixed_precision": "no",
         }
         (folder / "accelerate.json").write_text(json.dumps(settings))
-        options = ["--config_file", str(folder / "accelerate.json"), "--rdzv_conf", f"timeout={parallel.timeout}"]
+        options = ["--config_file", str(folder / "accelerate.json"), "--rdzv_conf", f"timeout={topology.timeout}"]
         # The agent would report every rank that it stops.
         logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-        if cluster.machines > 1:
+        if cluster.nodes > 1:
             address = f"{cluster.host}:{cluster.port}"
-            say(f"Machine {cluster.machine} of {cluster.machines} waits for the others at {address}.")
+            say(f"Node {cluster.node_rank} of {cluster.nodes} is waiting for the others at {address}.")
         try:
-            with patch_environment(**_environment(ranks, cluster, parallel.shard)), _asking_to_stop(folder / STOP_FILE):
+            with patch_environment(**_environment(topology, cluster)), _asking_to_stop(folder / STOP_FILE):
                 _run_apart([*options, "--module", module, name, str(os.getpid())])
         except ChildFailedError as error:
             raise _failure(folder, [failure.exitcode for failure in error.failures.values()]) from None
@@ -76,36 +70,24 @@ def launch(
             raise _failure(folder, [error.returncode]) from None
         except (DistError, ConnectionError) as error:
             raise UserError(
-                f"The machines did not meet at {cluster.host}:{cluster.port}: {first_line(error)}\nCheck that each one "
-                "started, that parallel.address names a free port of the first, and parallel.timeout."
+                f"The nodes could not connect at {cluster.host}:{cluster.port}: {first_line(error)}\n"
+                "Check that each one started, that parallel.address names a free port on node 0, and that "
+                "parallel.timeout is long enough."
             ) from None
         return int((folder / STOP_FILE).read_bytes()) if (folder / STOP_FILE).exists() else 0
 
 
-def post(path: Path, text: str) -> None:
-    """Leave a file whole, unless another process has left it first."""
-    own = path.with_name(f"{path.name}.{os.getpid()}")
-    with suppress(OSError):
-        own.write_text(text, encoding="utf-8", errors="backslashreplace")
-        os.link(own, path)
-        own.unlink()
-
-
-def network_defaults(cluster: ClusterEnv) -> dict[str, str]:
-    """Ranks that meet on the loopback interface also talk over it."""
-    local = cluster.host == "localhost" or cluster.host.startswith("127.")
-    return {"GLOO_SOCKET_IFNAME": "lo"} if local and sys.platform == "linux" else {}
-
-
-def _environment(ranks: int, cluster: ClusterEnv, sharded: bool) -> dict[str, str]:
-    """Defaults; what the user has set wins."""
-    cores = torch.get_num_threads()
-    defaults = {"OMP_NUM_THREADS": str(max(cores * cluster.machines // ranks, 1))} | network_defaults(cluster)
+def _environment(topology: Topology, cluster: ClusterEnv) -> dict[str, str]:
+    """For the ranks. What the user has set wins over the defaults."""
+    threads = max(torch.get_num_threads() * cluster.nodes // topology.world_size, 1)
+    defaults = {"OMP_NUM_THREADS": str(threads)} | cluster.network_defaults()
     if not torch.cuda.is_available():
-        defaults |= _LEAN_ALLOCATOR if sharded else CPU_ALLOCATOR
-    # The ranks import the same `app` as this process, wherever they start.
-    paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return {key: os.environ.get(key, value) for key, value in defaults.items()} | {"PYTHONPATH": os.pathsep.join(paths)}
+        defaults |= _LEAN_ALLOCATOR if topology.sharded else CPU_ALLOCATOR
+    # The ranks must import what this process does. `python -m` would put their working folder first, and the
+    # user's project may have an `app` package of its own.
+    paths = [str(Path(__file__).parents[2]), *map(os.path.abspath, sys.path)]
+    imports = {"PYTHONPATH": os.pathsep.join(paths), "PYTHONSAFEPATH": "1"}
+    return {key: os.environ.get(key, value) for key, value in defaults.items()} | imports
 
 
 def _run_apart(arguments: list[str]) -> None:
@@ -140,7 +122,8 @@ def _asking_to_stop(stop: Path) -> Iterator[None]:
             os.write(2, b"\nFinishing this step and saving. To stop at once, without saving, press Ctrl-C.\n")
         asked = True
 
-    handlers = {number: signal.signal(number, ask) for number in STOP_SIGNALS}
+    numbers = STOP_SIGNALS if current_thread() is main_thread() else ()  # no other thread may set a handler
+    handlers = {number: signal.signal(number, ask) for number in numbers}
     try:
         yield
     finally:
@@ -164,7 +147,7 @@ def _failure(folder: Path, exit_codes: list[int]) -> UserError:
         return UserError(
             "A rank was aborted (SIGABRT). NCCL does that when a collective has waited for parallel.timeout seconds, "
             "or has lost another rank; its log above says which. Look for a rank that hung or ended, on every "
-            "machine, or raise parallel.timeout. The same output_dir resumes from the newest checkpoint."
+            "node, or raise parallel.timeout. The same output_dir resumes from the newest checkpoint."
         )
     code = -killed[0] if killed else exit_codes[0]
     return UserError(f"A rank ended with {signal.Signals(-code).name if code < 0 else f'status {code}'}.")

@@ -5,23 +5,23 @@ and cheaper ones are lined up in case the estimate was too low. Nothing is timed
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from transformers import PreTrainedModel
-
+from app.arithmetic import ceil_div
 from app.batching.attention_plan import gather_limit
-from app.batching.batch import bshd_width
 from app.batching.batcher import Batcher
 from app.batching.budgets import KEEPS_SHARING, BudgetSurvey, longest_unit, sample_steps
-from app.batching.sampler import BatchSettings
-from app.config import Config, Layout
-from app.config.execution import Execution, MemorySettings
-from app.data.dataset import Data
+from app.config import Layout
+from app.config.batches import BatchSettings
+from app.config.execution import CHECKPOINTING, COMPILE, MAX_TOKENS, Execution, MemorySettings
+from app.data.stream import Stream
 from app.launch.devices import Device
 from app.launch.footprint import Footprint, RankLoad
 from app.messages import say, warn
-from app.model.costs import ModelSizes, estimate_costs
-from app.model.layers import can_recompute
-from app.model.support import largest_budget
+from app.model.build import model_shape
+from app.model.costs import estimate_costs
+from app.model.traits import Architecture, ModelTraits
+from app.training.job import Job
 
 # The share of a device's memory that an estimate may fill. The rest is for its error and for fragmentation.
 _USABLE = {"cpu": 0.75, "cuda": 0.9}
@@ -36,49 +36,42 @@ _COMPILE_SAVES_SECONDS = 4e-11
 _COMPILE_SECONDS = 60  # a guess
 
 
-def plan_execution(
-    config: Config, data: Data, model: PreTrainedModel, device: Device, batches: BatchSettings, steps: int
-) -> Execution:
-    """`model` may be on the meta device. Says what was chosen, and warns if the budget loses the sharing."""
-    planner = _Planner(config, data, model, device, batches, steps)
+def plan_execution(job: Job, device: Device, batches: BatchSettings, steps: int) -> Execution:
+    """Needs no weights. Says what was chosen, and warns if the budget loses the prefix sharing."""
+    planner = _Planner(job, device, batches, steps)
     options = planner.options()
     fitting = [option for option in options if planner.fits(option)]
-    ladder = [planner.fastest(fitting) if fitting else min(options, key=planner.activations)]
-    while cheaper := planner.cheaper(ladder[-1], options):
-        ladder.append(planner.fastest(cheaper))
-    compiles = config.train.compile
-    execution = Execution(
-        ladder[0],
-        compile=planner.repays_compiling(ladder[0]) if compiles is None else compiles,
-        cheaper=tuple(ladder[1:]),
-        compile_is_optional=compiles is None,
-    )
+    chosen = planner.fastest(fitting) if fitting else min(options, key=planner.activations)
+    fallbacks = [chosen]
+    while cheaper := planner.cheaper(fallbacks[-1], options):
+        fallbacks.append(planner.fastest(cheaper))
+    execution = replace(job.config.execution, memory=chosen, cheaper=tuple(fallbacks[1:]))
+    if COMPILE in execution.open_keys:
+        execution = replace(execution, compile=planner.repays_compiling(chosen))
     planner.report(execution)
     return execution
 
 
 class _Planner:
-    def __init__(
-        self, config: Config, data: Data, model: PreTrainedModel, device: Device, batches: BatchSettings, steps: int
-    ) -> None:
-        self._config, self._model, self._device, self._steps = config, model, device, steps
-        self._dp, self._cp = config.parallel.dp or 1, config.parallel.cp
-        self._footprint = Footprint(model, config, device.machines, device.type)
-        self._budget_is_fixed = config.collator.max_tokens is not None or config.collator.layout is Layout.packed
-        self._largest_budget = largest_budget(model.config, data.longest)
-        corpus = data.train
-        longest = longest_unit(corpus) if data.stream is None else data.longest
-        if config.collator.layout is Layout.bshd:
-            longest = max(longest, bshd_width(longest, config.collator, self._cp))
-        batcher = Batcher(config.collator, data.pad_id, self._dp, self._cp, estimate_costs(model.config))
-        self._survey = BudgetSurvey(batcher, sample_steps(corpus, batches, steps), longest)
+    def __init__(self, job: Job, device: Device, batches: BatchSettings, steps: int) -> None:
+        config, data = job.config, job.data
+        model, topology = model_shape(config.model, job.tokens), config.topology
+        self._given, self._topology, self._device, self._steps = config.execution, topology, device, steps
+        self._layout, self._can_recompute = config.collator.layout, ModelTraits(model).can_recompute
+        self._architecture = Architecture(model.config)
+        self._footprint = Footprint(model, config.model, topology, device.type)
+        self._largest_budget = self._architecture.largest_budget(data.longest)
+        batcher = Batcher(config.collator, data.pad_id, topology.dp, topology.cp, estimate_costs(model.config))
+        longest = data.longest if isinstance(data.train, Stream) else longest_unit(data.train)
+        longest = max(longest, batcher.collator.padded_length(longest))
+        self._survey = BudgetSurvey(batcher, sample_steps(data.inspected, batches, steps), longest)
 
     def options(self) -> list[MemorySettings]:
-        budgets = [self._config.collator.budget] if self._budget_is_fixed else self._survey.budgets()
-        if not self._budget_is_fixed and (most := self._largest_budget) is not None:
-            budgets = sorted({min(budget, most) for budget in budgets})
-        given = self._config.train.activation_checkpointing
-        recomputing = [given] if given is not None else [False, True] if can_recompute(self._model) else [False]
+        budgets, recomputing = [self._given.memory.max_tokens], [self._given.memory.activation_checkpointing]
+        if MAX_TOKENS in self._given.open_keys:
+            budgets = sorted({min(budget, self._largest_budget or budget) for budget in self._survey.budgets()})
+        if CHECKPOINTING in self._given.open_keys and self._can_recompute:
+            recomputing = [False, True]
         return [MemorySettings(budget, recompute) for recompute in recomputing for budget in budgets]
 
     def memory(self, option: MemorySettings) -> float:
@@ -106,21 +99,16 @@ class _Planner:
 
     def repays_compiling(self, option: MemorySettings) -> bool:
         """On a CPU the gain is within the noise."""
-        widths = ModelSizes.of(self._model.config)
+        sizes = self._architecture.sizes
         step_tokens = self._survey.use(option.max_tokens).tokens / len(self._survey.steps)
-        rank_tokens = self._steps * step_tokens / (self._dp * self._cp)
-        saved = _COMPILE_SAVES_SECONDS * widths.layers * (widths.hidden + widths.queries + widths.keys + widths.inner)
+        rank_tokens = self._steps * step_tokens / self._topology.world_size
+        saved = _COMPILE_SAVES_SECONDS * sizes.layers * (sizes.hidden + sizes.queries + sizes.keys + sizes.inner)
         return self._device.type == "cuda" and rank_tokens * saved > _COMPILE_SECONDS
 
     def report(self, execution: Execution) -> None:
-        config, option, overrides = self._config, execution.memory, execution.overrides()
-        left_open = {
-            "collator.max_tokens": not self._budget_is_fixed,
-            "train.activation_checkpointing": config.train.activation_checkpointing is None,
-            "train.compile": config.train.compile is None,
-        }
+        option = execution.memory
         need = f"an estimated {self.memory(option) / 2**30:.1f} of {self._device.memory / 2**30:.1f} GiB a rank"
-        if chosen := [overrides[key] for key, is_open in left_open.items() if is_open]:
+        if chosen := execution.overrides():
             say(f"Chose {' '.join(chosen)} ({need}).")
         if self.memory(option) > self._device.memory:
             warn(
@@ -139,23 +127,23 @@ class _Planner:
         )
         if self._largest_budget is not None:
             return text + "This model's RoPE allows no larger budget."
-        if not self._budget_is_fixed:
+        if MAX_TOKENS in self._given.open_keys:
             return (
                 text + f"collator.max_tokens={better} would avoid that, but needs more memory or a higher parallel.cp."
             )
-        collator = "collator=thd " if self._config.collator.layout is Layout.packed else ""
+        collator = "collator=thd " if self._layout is Layout.packed else ""
         return text + f"To avoid that, add {collator}collator.max_tokens={better}, or null to let Spanloom choose."
 
     def _load(self, option: MemorySettings) -> RankLoad:
         """The fullest micro-batch that the run could meet, with every token supervised."""
         whole = max(option.max_tokens, self._survey.longest)
-        tokens = -(-whole // self._cp)
+        tokens = ceil_div(whole, self._topology.cp)
         return RankLoad(micro_batches=2, tokens=tokens, targets=tokens, keys=max(gather_limit(tokens), whole), sent=0)
 
     def _time(self, option: MemorySettings) -> float:
         """In tokens' worth, on one rank."""
         use, overhead = self._survey.use(option.max_tokens), _PASS_TOKENS[self._device.type]
-        if self._footprint.shards > 1:
+        if self._topology.sharded:
             overhead *= _SHARDED_PASSES
-        work = use.tokens / (self._dp * self._cp) * (_RECOMPUTED if option.activation_checkpointing else 1)
+        work = use.tokens / self._topology.world_size * (_RECOMPUTED if option.activation_checkpointing else 1)
         return work + use.passes * overhead

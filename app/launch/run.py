@@ -1,4 +1,7 @@
-"""One run of the command: prepare the job, and start its ranks or, under another launcher, be one of them."""
+"""One training run, as the launcher sees it: resolve the config, prepare the job, start the ranks and wait.
+
+Under another launcher, such as torchrun, this process does the same and then becomes one of the ranks itself.
+"""
 
 import io
 import os
@@ -8,78 +11,87 @@ from pathlib import Path
 
 from app.checkpoint.fingerprint import RunFingerprint
 from app.checkpoint.outputs import Outputs
-from app.checkpoint.resume import StartState, plan_run
+from app.checkpoint.resume import StartState, find_start
 from app.config import Config
+from app.config.resolved import resolve
+from app.config.topology import Hardware
 from app.launch.cluster import ClusterEnv, locate
-from app.launch.devices import count_gpus, find_device, fit_to_devices
+from app.launch.devices import Device, find_device, find_hardware
 from app.launch.dry_run import dry_run
-from app.launch.job import Job, identify, prepare_job
+from app.launch.job import fingerprint_job, prepare_job
 from app.launch.launcher import launch
+from app.launch.planner import plan_execution
 from app.launch.trackers import tracked
 from app.messages import Stopped, UserError, say
-from app.report.metrics import read_metrics, series
 from app.report.run import write_report
-from app.training.rank import RankPayload, be_rank
+from app.training.job import Job, RankPayload
+from app.training.rank import be_rank
 
 
-def run_job(config: Config, sweep: str | None = None) -> float | None:
-    """Returns the last held-out loss, if there is one."""
+def run_job(config: Config, sweep: str | None = None) -> Outputs | None:
+    """Returns the run's folder. That is None after a dry run, and in every process but the one that leads the run."""
     if config.train.dry_run:
-        cluster = ClusterEnv(config.parallel.machines or 1)
-        dry_run(prepare_job(fit_to_devices(config, *count_gpus(), cluster)), cluster.machines)
+        job = prepare_job(resolve(config, find_hardware(config.parallel.machines or 1)))
+        dry_run(job, find_device(config.train, job.config.topology.ranks_per_node))
         return None
     cluster = locate(config.parallel, os.environ)
     if sweep is not None and not cluster.alone:
-        raise UserError("A sweep starts its own ranks, on one machine. Run one job at a time, without --multirun.")
-    if cluster.local_rank is not None:
-        os.environ.update(cluster.rank_variables())
+        raise UserError("A sweep starts its own ranks, on one node. Run one job at a time, without --multirun.")
+    if cluster.is_rank:
+        os.environ.update(cluster.network_defaults() | dict(os.environ) | cluster.rank_variables())
     outputs = Outputs(Path(config.output_dir).expanduser().absolute())
 
     with ExitStack() as stack:
         with _muted(bool(cluster.local_rank)):
-            config = fit_to_devices(config, *count_gpus(), cluster)
+            resolved = resolve(config, _hardware(cluster))
             if cluster.leads:
                 stack.enter_context(outputs.claimed())
-            job = prepare_job(config)
-            fingerprint = identify(job)
-        plan = stack.enter_context(_leading(job, fingerprint, outputs, cluster, sweep)) if cluster.leads else None
-        payload = RankPayload(job, fingerprint, plan)
-        if cluster.local_rank is None:
-            ranks = (config.parallel.dp or 1) * config.parallel.cp
-            signal = launch(payload, ranks, cluster=cluster, parallel=config.parallel)
-        else:
-            signal = be_rank(payload, cluster)
-        if signal:
+            job = prepare_job(resolved)
+            fingerprint = fingerprint_job(job)
+        start = None
+        if cluster.leads:
+            device = find_device(config.train, resolved.topology.ranks_per_node)
+            start = choose_start(job, fingerprint, outputs, device)
+            stack.enter_context(_reporting(job, start, device, sweep))
+        payload = RankPayload(job, fingerprint, start)
+        if signal := be_rank(payload) if cluster.is_rank else launch(payload, resolved.topology, cluster=cluster):
             raise Stopped(signal)
     if not cluster.leads:
         return None
     say(f"\nThe model is in {outputs.model}, and the report beside it.")
-    _, losses = series(read_metrics(outputs.metrics)[0], "eval_loss")
-    return losses[-1] if losses else None
+    return outputs
+
+
+def choose_start(job: Job, fingerprint: RunFingerprint, outputs: Outputs, device: Device) -> StartState:
+    """What the leading process decides for all ranks. A refusal leaves the folder as it is."""
+    run, progress = find_start(job.config, job.data.train, fingerprint, outputs)
+    return StartState(outputs, run, progress, plan_execution(job, device, run.batches, run.steps))
+
+
+def _hardware(cluster: ClusterEnv) -> Hardware:
+    return find_hardware(cluster.nodes, cluster.local_ranks if cluster.is_rank else None)
 
 
 @contextmanager
-def _leading(
-    job: Job, fingerprint: RunFingerprint, outputs: Outputs, cluster: ClusterEnv, sweep: str | None
-) -> Iterator[StartState]:
-    plan = plan_run(job, fingerprint, outputs, find_device(job.config, cluster.machines))
-    config = plan.execution.applied_to(job.config)
-    outputs.begin(config, plan.progress.step)
+def _reporting(job: Job, start: StartState, device: Device, sweep: str | None) -> Iterator[None]:
+    """Saves and prints the resolved config, and follows the run for W&B and the report."""
+    config = job.config.with_execution(start.execution).as_config()
+    start.outputs.begin(config, start.progress.step)
     say(
-        f"Training {config.model.name_or_path} for {plan.run.steps} steps: {config.collator.layout}, dp "
-        f"{config.parallel.dp} x cp {config.parallel.cp} on {'GPU' if count_gpus()[0] else 'CPU'}, "
-        f"{config.train.precision}."
+        f"Training {config.model.name_or_path} for {start.run.steps} steps: {config.collator.layout}, dp "
+        f"{config.parallel.dp} x cp {config.parallel.cp} on {'GPU' if device.type == 'cuda' else 'CPU'}, "
+        f"{config.train.precision}. All settings are in {start.outputs.config}"
     )
     try:
-        with tracked(config, plan, sweep):
-            yield plan
+        with tracked(config, start, sweep):
+            yield
     finally:
-        write_report(outputs.folder)  # a run that broke off is the one most worth looking at
+        write_report(start.outputs.folder)  # a run that broke off is the one most worth looking at
 
 
 @contextmanager
 def _muted(muted: bool) -> Iterator[None]:
-    """Where every rank prepares the job, the first on each machine speaks for them all."""
+    """Where every rank prepares the job, only the first on each node prints."""
     with ExitStack() as stack:
         if muted:
             stack.enter_context(redirect_stdout(io.StringIO()))

@@ -19,16 +19,16 @@ _POLL_SECONDS = 1.0
 
 
 @contextmanager
-def tracked(config: Config, plan: StartState, sweep: str | None) -> Iterator[None]:
+def tracked(config: Config, start: StartState, sweep: str | None) -> Iterator[None]:
     if config.logger.name is not Logger.wandb:
         yield
         return
-    run = _start(config, plan, sweep)
-    done, metrics = threading.Event(), plan.outputs.metrics
-    start = metrics.stat().st_size  # W&B has had the earlier lines
+    run = _init(config, start, sweep)
+    done, metrics = threading.Event(), start.outputs.metrics
+    sent = metrics.stat().st_size  # W&B has had the earlier lines
 
     def follow() -> None:
-        offset, last = start, False
+        offset, last = sent, False
         while not last:
             last = done.wait(_POLL_SECONDS)
             lines, offset = read_metrics(metrics, offset)
@@ -47,8 +47,8 @@ def tracked(config: Config, plan: StartState, sweep: str | None) -> Iterator[Non
         run.finish(exit_code=exit_code)
 
 
-def _start(config: Config, plan: StartState, sweep: str | None) -> Any:
-    import wandb  # slow, and absent on some machines that never ask for it
+def _init(config: Config, start: StartState, sweep: str | None) -> Any:
+    import wandb  # slow, and absent on some nodes that never ask for it
 
     logger = config.logger
     try:
@@ -58,9 +58,9 @@ def _start(config: Config, plan: StartState, sweep: str | None) -> Any:
             group=logger.group or sweep,
             name=logger.run_name,
             mode=None if logger.mode is None else logger.mode.value,
-            id=plan.run.id,
-            resume="allow" if plan.progress.step else None,
-            dir=plan.outputs.folder,
+            id=start.run.id,
+            resume="allow" if start.progress.step else None,
+            dir=start.outputs.folder,
             config=asdict(config),
         )
     except wandb.Error as error:

@@ -1,76 +1,86 @@
-"""The model that a run trains: the pretrained one, with its new tokens and its adapter."""
+"""The stages of building a model that need no ranks. app/training/build.py runs them in order.
+
+A model is built on the meta device wherever it can be. Each stage changes its shape and, beside that, the lazy stream
+of weights that will fill it, so that no tensor is read until the model has its place on the devices.
+"""
 
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from app.config import Config, ModelConfig, Precision
+from app.config import ModelConfig
+from app.config.resolved import ModelSpec
 from app.model.loading import empty_model, generation_config, load_config, load_model
 from app.model.lora import add_adapter, initial_adapter, token_rows
+from app.model.traits import ModelTraits
 from app.model.vocabulary import NewTokens
 from app.model.weights import Weights, read_weights, weight_files
 
 
-def build_model(config: Config, tokens: NewTokens, sharded: bool) -> tuple[PreTrainedModel, Weights]:
-    """The model, which may be on the meta device, and the weights to `fill` it with once it has its memory."""
-    settings, base = config.model, load_config(config.model)
-    files = weight_files(settings) if sharded or config.lora.rank else []
-    weights: Weights
-    if files and not why_whole(settings, base, files):
-        model, weights = empty_model(settings, base), read_weights(settings, base, files)
-        model.generation_config = generation_config(settings) or model.generation_config
-    else:
-        model = load_model(settings, base)
-        changing = _tables(model) if tokens.added or config.lora.rank else set()
-        weights = [(name, tensor) for name, tensor in model.state_dict().items() if name in changing]
-    tables = _tables(model)
-    adapt(model, config, tokens)
-
-    def changed() -> Iterator[tuple[str, Tensor]]:
-        for name, tensor in weights:
-            tensor = tokens.grown(tensor) if name in tables else tensor
-            yield name, tensor
-            if rows := token_rows(model, name):
-                yield rows[0], tensor[rows[1]]
-
-    return model, itertools.chain(changed(), initial_adapter(model, config.train.seed))
+class PendingModel(NamedTuple):
+    model: PreTrainedModel
+    weights: Weights = ()
+    """Those that the model does not hold yet."""
 
 
-def adapt(model: PreTrainedModel, config: Config, tokens: NewTokens) -> None:
-    """Change the model's shape. Its new tensors have no values yet."""
-    embeddings = len(model.get_input_embeddings().weight)
+def base_model(spec: ModelSpec, tokens: NewTokens, sharded: bool) -> PendingModel:
+    """On the meta device, unless one rank will hold all of it in fp32 anyway or it cannot be read in parts."""
+    base, config = spec.base, load_config(spec.base)
+    files = weight_files(base) if sharded or spec.lora else []
+    if files and not why_loaded_whole(base, config, files):
+        model = empty_model(base, config)
+        model.generation_config = generation_config(base) or model.generation_config
+        return PendingModel(model, read_weights(base, config, files))
+    model = load_model(base, config)
+    # The later stages take the rows of new and of trained tokens from the stream.
+    tables = ModelTraits(model).token_tables if tokens.added or spec.lora else set()
+    return PendingModel(model, [(name, tensor) for name, tensor in model.state_dict().items() if name in tables])
+
+
+def with_new_tokens(pending: PendingModel, tokens: NewTokens) -> PendingModel:
+    model, traits = pending.model, ModelTraits(pending.model)
+    tables, embeddings = traits.token_tables, len(traits.embeddings.weight)
     if tokens.size(embeddings) > embeddings:
         model.resize_token_embeddings(tokens.size(embeddings), mean_resizing=False)
-    if config.lora.rank is not None:
-        add_adapter(model, config.lora, trained_tokens(config, tokens), config.train.precision is Precision.bf16)
+    return PendingModel(model, ((name, tokens.grown(t) if name in tables else t) for name, t in pending.weights))
 
 
-def trained_tokens(config: Config, tokens: NewTokens) -> tuple[int, ...]:
-    """Those whose embeddings train beside an adapter. Frozen, a base model's would never let it learn to stop."""
-    wanted = tokens.untrained if config.lora.train_tokens is None else config.lora.train_tokens
-    return tokens.template if config.lora.rank and wanted else ()
+def with_adapter(pending: PendingModel, spec: ModelSpec, tokens: NewTokens) -> PendingModel:
+    model = pending.model
+    if spec.lora is None:
+        return pending
+    add_adapter(model, spec.lora, tokens.trained_beside(spec.lora))
+    if spec.bf16:
+        for parameter in model.parameters():
+            if parameter.dtype is torch.float32 and not parameter.requires_grad:  # it needs no fp32 master
+                parameter.data = parameter.data.bfloat16()
+
+    def with_trained_rows() -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in pending.weights:
+            yield name, tensor
+            if rows := token_rows(model, name):
+                yield rows.parameter, tensor[rows.tokens]
+
+    return PendingModel(model, itertools.chain(with_trained_rows(), initial_adapter(model, spec.seed)))
 
 
-def why_whole(model: ModelConfig, config: PreTrainedConfig, files: list[Path]) -> str | None:
+def model_shape(spec: ModelSpec, tokens: NewTokens, config: PreTrainedConfig | None = None) -> PreTrainedModel:
+    """The model that would be trained, on the meta device. No weights are read."""
+    empty = PendingModel(empty_model(spec.base, config or load_config(spec.base)))
+    return with_adapter(with_new_tokens(empty, tokens), spec, tokens).model
+
+
+def why_loaded_whole(base: ModelConfig, config: PreTrainedConfig, files: list[Path]) -> str | None:
     """What keeps the weights from being read a layer at a time, if anything does."""
     reasons = {
-        "its weights are drawn at random": model.random_init,
+        "its weights are initialised at random": base.random_init,
         "its weights are not in safetensors files": not files or files[0].suffix != ".safetensors",
         "its weights are quantized": getattr(config, "quantization_config", None) is not None,
-        "it brings code of its own": not type(config).__module__.startswith("transformers."),
+        "it uses custom code": not type(config).__module__.startswith("transformers."),
     }
     return next((reason for reason, applies in reasons.items() if applies), None)
-
-
-def _tables(model: PreTrainedModel) -> set[str]:
-    """The names of the tensors that have a row for each token."""
-    modules = (model.get_input_embeddings(), model.get_output_embeddings())
-    return {
-        f"{path}.{name}"
-        for path, module in model.named_modules()
-        if module in modules
-        for name, _ in module.named_parameters()
-    }

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import PreTrainedConfig
 
 from app.model.matmul import product, weight_gradient
 
@@ -19,18 +18,10 @@ CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
 
 @dataclass(frozen=True)
 class LogitTransform:
-    """What a model does to its logits after the output layer. The check at start catches anything else."""
+    """What a model does to its logits after the output layer. The start-up check catches anything else."""
 
     scale: float = 1.0
     softcap: float | None = None
-
-    @classmethod
-    def of(cls, config: PreTrainedConfig) -> "LogitTransform":
-        def factor(name: str) -> float:
-            return getattr(config, name, None) or 1.0
-
-        scale = factor("logit_scale") * factor("lm_head_multiplier") / factor("logits_scaling")
-        return cls(scale, getattr(config, "final_logit_softcapping", None))
 
     def apply_(self, logits: Tensor) -> Tensor:
         if self.scale != 1:

@@ -5,20 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from app.messages import UserError
-
-
-def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
-    return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
-
-
-def can_recompute(model: PreTrainedModel) -> bool:
-    return bool(model.supports_gradient_checkpointing and _outermost_layers(model))
+from app.model.traits import ModelTraits
 
 
 class LayerRunner:
@@ -30,13 +21,16 @@ class LayerRunner:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.recompute = self.compile = False
-        self._name, self._can_recompute = type(model).__name__, can_recompute(model)
-        for layer in _outermost_layers(model):
+        traits = ModelTraits(model)
+        self._name, self._can_recompute = type(model).__name__, traits.can_recompute
+        for layer in traits.outermost_layers:
             layer.forward = self._wrapped(layer.forward)
 
     def configure(self, recompute: bool, compile: bool) -> None:
         if recompute and not self._can_recompute:
-            raise UserError(f"{self._name} cannot recompute its layers. Add train.activation_checkpointing=false.")
+            raise UserError(
+                f"{self._name} does not support activation checkpointing. Add train.activation_checkpointing=false."
+            )
         self.recompute, self.compile = recompute, compile
 
     def _wrapped(self, forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -50,11 +44,3 @@ class LayerRunner:
             return checkpoint(layer, *args, use_reentrant=False) if self.recompute else layer(*args)
 
         return run
-
-
-def _outermost_layers(model: PreTrainedModel) -> list[nn.Module]:
-    """Those that transformers marks for checkpointing or, in a model that marks none, the decoder layers."""
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    layers = layers or decoder_layers(model)
-    inner = {module for layer in layers for module in layer.modules() if module is not layer}
-    return [layer for layer in layers if layer not in inner]

@@ -22,17 +22,14 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from app.config import Config, ModelConfig
-from app.data.dataset import Data
-from app.data.prepare import prepare_data
+from app.config import ModelConfig
 from app.messages import UserError, first_line
-from app.model.vocabulary import add_tokens
-from app.objectives.bidirectional import SpanRule
+from app.model.traits import Architecture
 
 
 def load_config(model: ModelConfig) -> PreTrainedConfig:
-    with fetching(model.name_or_path, "config", "model.name_or_path") as place:
-        config = AutoConfig.from_pretrained(place, **_hub_options(model))
+    with fetching(model.name_or_path, "config", "model.name_or_path") as location:
+        config = AutoConfig.from_pretrained(location, **_hub_options(model))
     if not model.config:
         return config
     for key in model.config:
@@ -59,27 +56,19 @@ def load_tokenizer(model: ModelConfig) -> PreTrainedTokenizerBase:
     if model.tokenizer is not None:
         del options["revision"]  # it is the model's
     key = "model.name_or_path" if model.tokenizer is None else "model.tokenizer"
-    with fetching(model.tokenizer or model.name_or_path, "tokenizer", key) as place:
-        tokenizer = AutoTokenizer.from_pretrained(place, **options)
+    with fetching(model.tokenizer or model.name_or_path, "tokenizer", key) as location:
+        tokenizer = AutoTokenizer.from_pretrained(location, **options)
     # From a folder with no tokenizer files, transformers builds one that knows only its special tokens.
     if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-        raise UserError(f"{place} has no tokenizer.json. Add model.tokenizer=HUB_ID_OR_FOLDER.")
+        raise UserError(f"{location} has no tokenizer.json. Add model.tokenizer=HUB_ID_OR_FOLDER.")
     return tokenizer
-
-
-def load_data(config: Config) -> tuple[PreTrainedTokenizerBase, Data]:
-    """The run's data in the model's tokens, and the tokenizer with the template that made them."""
-    tokenizer = load_tokenizer(config.model)
-    add_tokens(tokenizer, config.model.add_tokens, config.dataset.chat_template)
-    spans = SpanRule.of(config.objective, config.train.seed, tokenizer.eos_token_id)
-    return tokenizer, prepare_data(config.dataset, tokenizer, generation_stop_ids(config.model), spans)
 
 
 def generation_config(model: ModelConfig) -> GenerationConfig | None:
     """A model need not have one."""
-    place = str(Path(model.name_or_path).expanduser())
+    location = str(Path(model.name_or_path).expanduser())
     try:
-        return GenerationConfig.from_pretrained(place, revision=model.revision or "main")
+        return GenerationConfig.from_pretrained(location, revision=model.revision or "main")
     except OSError:
         return None
 
@@ -96,9 +85,9 @@ def load_model(model: ModelConfig, config: PreTrainedConfig) -> PreTrainedModel:
     """All of the weights, in fp32 on the host. A random initialisation follows torch's global seed."""
     if model.random_init:
         return AutoModelForCausalLM.from_config(copy.deepcopy(config), **_model_options(model, config))
-    with fetching(model.name_or_path, "weights", "model.name_or_path") as place:
+    with fetching(model.name_or_path, "weights", "model.name_or_path") as location:
         loaded, report = AutoModelForCausalLM.from_pretrained(
-            place,
+            location,
             config=config,
             revision=model.revision,
             output_loading_info=True,
@@ -121,13 +110,13 @@ def require_weights(model: ModelConfig, absent: Collection[str]) -> None:
     if absent:
         raise UserError(
             f"{model.name_or_path} has no weights of the right shape for {len(absent)} of the model's "
-            f"tensors, such as {min(absent)}. To train from nothing, add model.random_init=true."
+            f"tensors, such as {min(absent)}. To train from scratch, add model.random_init=true."
         )
 
 
 def _model_options(model: ModelConfig, config: PreTrainedConfig) -> dict[str, Any]:
     options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": model.trust_remote_code}
-    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+    if Architecture(config).caps_attention_scores:
         options["attn_implementation"] = "eager"  # transformers' SDPA path leaves the cap out
     return options
 

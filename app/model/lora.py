@@ -5,34 +5,40 @@ import warnings
 from collections.abc import Iterator, Sequence
 from copy import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from app.config import LoraConfig, ModelConfig
 from app.messages import UserError
+from app.model.traits import ModelTraits
 from app.model.weights import gathered
 
 _ADAPTER = "default"
 _WRAPPED = re.compile(r"\.(token_adapter\.)?base_layer(?=\.)")
 
 
-def add_adapter(model: PreTrainedModel, lora: LoraConfig, tokens: Sequence[int], bf16: bool) -> None:
-    """Freeze the model, all but the embeddings of `tokens`. Under bf16, frozen weights need no fp32 master."""
+class TokenRows(NamedTuple):
+    """Some rows of a frozen table that are trained."""
+
+    parameter: str
+    tokens: list[int]
+
+
+def add_adapter(model: PreTrainedModel, lora: LoraConfig, tokens: Sequence[int]) -> None:
+    """Freezes the model, all but the embeddings of `tokens`."""
     import peft
 
-    assert lora.rank is not None
-    names = {module: name for name, module in model.named_modules()}
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    tables = [embedding] if embedding.weight is head.weight else [embedding, head]
+    names, traits = {module: name for name, module in model.named_modules()}, ModelTraits(model)
+    tied = traits.embeddings.weight is traits.head.weight
+    tables = [traits.embeddings] if tied else [traits.embeddings, traits.head]
     settings = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
-        lora_alpha=lora.alpha or 2 * lora.rank,
+        lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
         target_modules=_targets(model, lora.targets),
         trainable_token_indices={names[table]: list(tokens) for table in tables} if tokens else None,
@@ -40,31 +46,29 @@ def add_adapter(model: PreTrainedModel, lora: LoraConfig, tokens: Sequence[int],
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it by itself
         peft.inject_adapter_in_model(settings, model)
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(torch.bfloat16 if bf16 and not parameter.requires_grad else torch.float32)
     for module in model.modules():
         if isinstance(module, peft.tuners.lora.LoraLayer):
             module.cast_input_dtype_enabled = False  # autocast would only cast the copy back
 
 
 def _targets(model: PreTrainedModel, wanted: Sequence[str] | None) -> str:
-    """A pattern of whole names. Given bare ones, peft may take them for a mixture's fused experts."""
-    head = model.get_output_embeddings()
-    linear = [name for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head]
-    endings = sorted({name.rpartition(".")[2] for name in linear})
-    for target in wanted or ():
-        if not any(f".{name}".endswith(f".{target}") for name in linear):
+    """A pattern of whole names. Given bare ones, peft may take them for an MoE's fused experts."""
+    traits = ModelTraits(model)
+    if wanted is None:
+        if not traits.adaptable_layers:
+            raise UserError(f"{type(model).__name__} has no layer that LoRA can adapt. Add lora.rank=null.")
+        any_layer_number = {re.sub(r"\b\d+\b", r"\\d+", re.escape(name)) for name in traits.adaptable_layers}
+        return "|".join(sorted(any_layer_number))
+
+    def ends_with(name: str, target: str) -> bool:
+        return f".{name}".endswith(f".{target}")
+
+    linear = traits.linear_layers
+    for target in wanted:
+        if not any(ends_with(name, target) for name in linear):
+            endings = sorted({name.rpartition(".")[2] for name in linear})
             raise UserError(f"lora.targets: the model has no linear layer {target}. It has {', '.join(endings)}.")
-    if wanted is None:
-        # Some models read these layers' weights without calling them, which would pass an adapter by.
-        chosen = [name for name in linear if not re.search(r"(^|\.)(mamba|mixer|router)\.|\.gate$", name)]
-    else:
-        chosen = [name for name in linear if any(f".{name}".endswith(f".{target}") for target in wanted)]
-    if not chosen:
-        raise UserError(f"{type(model).__name__} has no layer that LoRA can adapt. Add lora.rank=null.")
-    if wanted is None:
-        return "|".join(sorted({re.sub(r"\b\d+\b", r"\\d+", re.escape(name)) for name in chosen}))
-    return "|".join(map(re.escape, chosen))
+    return "|".join(re.escape(name) for name in linear if any(ends_with(name, target) for target in wanted))
 
 
 def plain_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -83,27 +87,29 @@ def initial_adapter(model: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]]
             yield name, torch.zeros(parameter.shape)
 
 
-def token_rows(model: nn.Module, name: str) -> tuple[str, list[int]] | None:
-    """Where some rows of the base model's tensor `name` are trained: their parameter's name, and which they are."""
+def token_rows(model: nn.Module, name: str) -> TokenRows | None:
+    """Of the base model's tensor `name`, if it has any."""
     module, _, kind = name.rpartition(".")
     adapter = getattr(model.get_submodule(module), "token_adapter", None)
     if adapter is None or kind != "weight":
         return None
-    return f"{module}.token_adapter.trainable_tokens_delta.{_ADAPTER}", adapter.token_indices[_ADAPTER]
+    return TokenRows(f"{module}.token_adapter.trainable_tokens_delta.{_ADAPTER}", adapter.token_indices[_ADAPTER])
 
 
+@torch.no_grad()
 def merged(model: nn.Module, tensors: dict[str, Tensor], name: str) -> Tensor:
-    """The whole of one of the base model's tensors, with any adapter's change in it. Every rank must ask."""
+    """The whole of one of the base model's tensors, with any adapter's change in it. Every rank must ask.
+
+    peft's own `merge` would change the model, and in its frozen weights' type, so only the change is taken from it.
+    """
     whole, (module, _, kind) = gathered(tensors[name]), name.rpartition(".")
     if whole.is_floating_point():
         whole = whole.float()
     layer: Any = model.get_submodule(module)
     if kind == "weight" and hasattr(layer, "lora_A"):
-        down, up = (gathered(tensors[f"{module}.lora_{side}.{_ADAPTER}.weight"]) for side in "AB")
-        change = up @ down * layer.scaling[_ADAPTER]
-        return whole + (change.T if layer.fan_in_fan_out else change)
+        return whole + gathered(layer.get_delta_weight(_ADAPTER))
     if rows := token_rows(model, name):
-        return whole.index_copy(0, torch.tensor(rows[1], device=whole.device), gathered(tensors[rows[0]]))
+        return whole.index_copy(0, torch.tensor(rows.tokens, device=whole.device), gathered(tensors[rows.parameter]))
     return whole
 
 
@@ -117,7 +123,7 @@ def save_adapter(model: PreTrainedModel, base: ModelConfig, folder: Path | None)
     saved = peft.get_peft_model_state_dict(model, state, save_embedding_layers=False)
     tensors = {f"base_model.model.{name}": tensor.clone() for name, tensor in saved.items()}
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
-    settings, place = copy(model.peft_config[_ADAPTER]), Path(base.name_or_path).expanduser()
-    settings.base_model_name_or_path = str(place.absolute()) if place.exists() else base.name_or_path
+    settings, location = copy(model.peft_config[_ADAPTER]), Path(base.name_or_path).expanduser()
+    settings.base_model_name_or_path = str(location.absolute()) if location.exists() else base.name_or_path
     settings.revision, settings.inference_mode = base.revision, True
     settings.save_pretrained(str(folder))

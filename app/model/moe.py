@@ -1,4 +1,4 @@
-"""The loss that keeps a mixture's experts evenly used (Fedus, Zoph and Shazeer's Switch Transformer)."""
+"""The auxiliary load-balancing loss of a mixture of experts (Fedus, Zoph and Shazeer's Switch Transformer)."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ def summed_aux_loss(router_logits: Sequence[Tensor] | None, uses: Tensor, chosen
     counts once for each sample that `uses` it, so neither padding nor prefix sharing changes the result.
     """
     if not router_logits:
-        raise UserError("This model does not hand out its routers' logits. Add objective.balance_weight=0.")
+        raise UserError("This model does not return its router logits. Add objective.balance_weight=0.")
     weights = uses.float()
     experts = router_logits[0].shape[-1]
     picks, preferences = torch.zeros(2, experts, device=uses.device).unbind()

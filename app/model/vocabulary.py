@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from app.data.chat.template import load_template, template_text
-from app.messages import say
+from app.config import LoraConfig
+from app.data.chat.probe import probe_exchange
+from app.data.chat.template import Renderer, load_template, template_text
+from app.data.record import BadRecord
+from app.messages import UserError, say
 
 _MARKER = re.compile(r"<[^<>\s'\"{}]+>")
 _BARRED_MARKER = re.compile(r"<([|｜])[^<>\s'\"{}|｜]+\1>")
-_PROBE = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Reply"}]
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,13 @@ class NewTokens:
         untrained = bool(added) or not set(trained_stops) <= {*own_stops, original.eos_token_id}
         return cls(added, tuple(sorted({*added, *spelt, *trained_stops})), untrained)
 
+    def trained_beside(self, lora: LoraConfig | None) -> tuple[int, ...]:
+        """The tokens whose embeddings train beside an adapter. Frozen, a base model's would never learn to stop."""
+        if lora is None:
+            return ()
+        wanted = self.untrained if lora.train_tokens is None else lora.train_tokens
+        return self.template if wanted else ()
+
     def size(self, embeddings: int) -> int:
         """How many embeddings a model needs that has this many."""
         return max(embeddings, max(self.added, default=0) + 1)
@@ -76,10 +85,9 @@ def _template_markers(tokenizer: PreTrainedTokenizerBase, template: str | dict[s
     """Nothing if an answer ends on a token that the tokenizer has. Some templates mean their markers as text."""
     source = template.get("default", "") if isinstance(template, dict) else template
     try:
-        rendered = tokenizer.apply_chat_template(_PROBE, chat_template=source, tokenize=False)
-    except Exception:  # whatever is wrong with the template is reported at the first record
+        rendered, ending = probe_exchange(Renderer(tokenizer, template=source))
+    except (BadRecord, UserError):  # whatever is wrong with the template is reported at the first record
         return []
-    ending = rendered.rpartition(_PROBE[-1]["content"])[2]
     if not _MARKER.search(ending) or any(token.strip() and token in ending for token in tokenizer.get_added_vocab()):
         return []
     return [match[0] for match in (*_MARKER.finditer(rendered), *_BARRED_MARKER.finditer(template_text(template)))]

@@ -1,7 +1,6 @@
 """Pretrained weights a layer at a time, so that a rank never holds much more than its own shards."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,13 +10,13 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedConfig
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.modeling_utils import LoadStateDictConfig
-from transformers.utils import cached_file
 
+from app.compat.dtensor import local_slices
+from app.compat.models import find_file, load_stored
 from app.config import ModelConfig
 from app.messages import UserError
 from app.model.loading import empty_model, fetching, require_weights
+from app.model.traits import by_layer
 
 Weights = Iterable[tuple[str, Tensor]]
 
@@ -25,13 +24,13 @@ _HALVES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 def weight_files(model: ModelConfig) -> list[Path]:
-    """Downloaded if need be. None for a random initialisation, or under a name that only transformers knows."""
+    """Downloaded if need be. Empty for a random initialisation, or under a name that only transformers knows."""
     if model.random_init:
         return []
-    with fetching(model.name_or_path, "weights", "model.name_or_path") as place:
+    with fetching(model.name_or_path, "weights", "model.name_or_path") as location:
 
         def find(name: str, required: bool = False) -> str | None:
-            return cached_file(place, name, revision=model.revision, _raise_exceptions_for_missing_entries=required)
+            return find_file(location, name, model.revision, required)
 
         for name in ("model.safetensors", "pytorch_model.bin"):
             if found := find(name):
@@ -42,15 +41,6 @@ def weight_files(model: ModelConfig) -> list[Path]:
     return []
 
 
-def by_layer(names: Iterable[str]) -> list[list[str]]:
-    """Tensors that transformers may fuse or split, such as a layer's experts, are in one group."""
-    groups: dict[str, list[str]] = {}
-    for name in names:
-        number = re.search(r"(?:^|\.)(\d+)\.", name)
-        groups.setdefault(number[1] if number else "", []).append(name)
-    return list(groups.values())
-
-
 def read_weights(model: ModelConfig, config: PreTrainedConfig, files: Iterable[Path]) -> Iterator[tuple[str, Tensor]]:
     """Under the model's own names. A tensor that needs no conversion maps its file, and is read only where used."""
     with fetching(model.name_or_path, "weights", "model.name_or_path"):
@@ -58,7 +48,8 @@ def read_weights(model: ModelConfig, config: PreTrainedConfig, files: Iterable[P
         types = set()
         for path in files:
             with safe_open(path, "pt") as file:
-                homes |= dict.fromkeys(names := file.keys(), path)
+                names = file.keys()
+                homes |= dict.fromkeys(names, path)
                 types |= {file.get_slice(name).get_dtype() for name in names}
     dtype = _HALVES.get(types.pop(), torch.float32) if len(types) == 1 else torch.float32
 
@@ -66,19 +57,18 @@ def read_weights(model: ModelConfig, config: PreTrainedConfig, files: Iterable[P
     reader = empty_model(model, config)
     absent = {name for name, _ in reader.named_parameters(remove_duplicate=False)}
     tied = [{target, source} for target, source in reader.all_tied_weights_keys.items()]
-    settings = LoadStateDictConfig(dtype=dtype, weight_mapping=get_model_conversion_mapping(reader))
     for names in by_layer(homes):
         reader.to("meta", dtype)
         with ExitStack() as stack:
             opened = {path: stack.enter_context(safe_open(path, "pt")) for path in {homes[name] for name in names}}
             stored = {name: opened[homes[name]].get_slice(name) for name in names}
-            reader._load_pretrained_model(reader, stored, None, settings)
+            load_stored(reader, stored, dtype)
         found = {name: tensor for name, tensor in reader.state_dict().items() if not tensor.is_meta}
         for pair in tied:
             if pair <= set(found) and not torch.equal(*(found[name] for name in pair)):
                 raise UserError(
-                    f"{model.name_or_path}'s config ties {' to '.join(sorted(pair))}, and its files have them "
-                    "differ. Add +model.config.tie_word_embeddings=false."
+                    f"{model.name_or_path}'s config ties {' to '.join(sorted(pair))}, but they differ "
+                    "in its files. Add +model.config.tie_word_embeddings=false."
                 )
         absent -= {*found, *(name for pair in tied if pair & set(found) for name in pair)}
         yield from found.items()
@@ -98,13 +88,11 @@ def materialize(module: nn.Module, device: torch.device) -> None:
 
 @torch.no_grad()
 def fill(tensors: Mapping[str, Tensor], weights: Weights) -> None:
-    """Copy whole tensors into a model's. A shard takes only its own rows."""
+    """Copy whole tensors into a model's. A shard takes only its own part."""
     for name, whole in weights:
         target = tensors[name]
         if isinstance(target, DTensor):
-            mesh = target.device_mesh
-            rows = -(-len(whole) // mesh.size(mesh.ndim - 1))
-            whole, target = whole[mesh.get_local_rank(mesh.ndim - 1) * rows :][:rows], target.to_local()
+            whole, target = whole[local_slices(target)], target.to_local()
         target.copy_(whole)
 
 

@@ -1,98 +1,57 @@
-"""What a step minimises. An objective is a weighted sum of means, whose sums the ranks add up."""
+"""What an objective is: a weighted sum of means over a step.
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+An objective gives each term's divisor for the whole step, and one forward pass's part of each term's sum. The engine
+scales the sums, adds them up over passes and ranks, logs the means and evaluates them on held-out data.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import ClassVar, Protocol
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from app.batching.microbatch import MicroBatch, moved
 from app.batching.sampler import Step
-from app.config import ObjectiveConfig
-from app.model.forward import Losses
-from app.parallel.collectives import ContextGroup
-
-Forward = Callable[..., Losses]
+from app.data.sample import Sample
+from app.objectives.forward_pass import ForwardPass
 
 
-class Objective(Protocol):
-    weights: Sequence[float]
-    """Of each term's mean in the loss."""
+class SetupContext(Protocol):
+    """What an objective may use before step 1. No checkpoint is loaded yet, so the weights are the original ones."""
 
-    def counts(self, step: Step) -> list[int]:
-        """What divides each term's sum over a whole step."""
+    @property
+    def model(self) -> PreTrainedModel: ...
 
-    def sums(self, forward: Forward, step: Step, batches: Sequence[MicroBatch]) -> tuple[Tensor, Tensor]:
-        """This rank's part of each term, from the batches of one pass, and their balancing loss."""
-
-    def figures(self, means: Sequence[float]) -> dict[str, float]:
-        """What is logged beside the loss."""
+    def reference_log_probabilities(self) -> Mapping[str, NDArray[np.float64]]:
+        """Of each sample that the run will reach, by its corpus's digest and then by its index."""
 
 
-class CrossEntropy:
-    weights: Sequence[float] = (1.0,)
+class Objective(ABC):
+    """The constructor's parameters are the objective's settings in the config."""
 
-    def counts(self, step: Step) -> list[int]:
-        return [step.corpus.count_supervised(step.samples)]
+    group_size: ClassVar[int] = 1
+    """The samples that are scored together: 1, or 2 for preference pairs."""
+    bidirectional: ClassVar[bool] = False
+    """Whether `with_spans` gives samples any spans."""
+    can_generate: ClassVar[bool] = True
+    """Whether transformers' `generate`, which is causal, reads a prompt as training did."""
 
-    def sums(self, forward: Forward, step: Step, batches: Sequence[MicroBatch]) -> tuple[Tensor, Tensor]:
-        losses, balance = forward(*batches, each=not torch.is_grad_enabled())
-        return losses.sum()[None], balance
+    weights: Mapping[str, float] = {"loss": 1.0}
+    """Each term's weight in the loss. All terms are logged, so one of weight 0 is a metric."""
 
-    def figures(self, means: Sequence[float]) -> dict[str, float]:
-        return {}
+    def set_up(self, context: SetupContext) -> None:  # noqa: B027
+        """Called on every rank, at each start of the run."""
 
+    def with_spans(self, sample: Sample, seed: int, epoch: int, eos: int | None) -> Sample:
+        """The sample with its bidirectional spans. The result may depend on nothing but the arguments."""
+        return sample
 
-class Preference:
-    """Direct Preference Optimization (Rafailov and others, 2023). A pair's chosen side is its even sample."""
+    @abstractmethod
+    def counts(self, step: Step) -> Mapping[str, int]:
+        """What divides each term's sum over the whole step."""
 
-    _TERMS = ("dpo_loss", "sft_loss", "reward_margin", "reward_accuracy", "reward_chosen")
-
-    def __init__(self, config: ObjectiveConfig, cp: ContextGroup) -> None:
-        self._config, self._cp = config, cp
-        self.weights: Sequence[float] = (1.0, config.sft_weight, 0.0, 0.0, 0.0)
-        self.references: dict[str, NDArray[np.float64]] = {}
-        """Each sample's log-probability under the original weights, by its corpus's digest."""
-
-    def counts(self, step: Step) -> list[int]:
-        pairs = len(step.records)
-        return [pairs, step.corpus.count_supervised(step.samples[::2]), pairs, pairs, pairs]
-
-    def sums(self, forward: Forward, step: Step, batches: Sequence[MicroBatch]) -> tuple[Tensor, Tensor]:
-        config = self._config
-        ids, own, balance = log_probabilities(forward, batches)
-        whole = own.detach().clone()
-        if len(ids):
-            self._cp.all_reduce_sum(whole)
-        # Each rank of a CP group has the whole sample's value, and the gradient of its own tokens.
-        policy = whole + (own - own.detach())
-
-        sides = np.stack([np.flatnonzero(ids % 2 == side) for side in (0, 1)])
-        reference = moved(torch.from_numpy(self.references[step.corpus.digest][ids[sides]]), own.device)
-        policy = policy[moved(torch.from_numpy(sides), own.device)]
-        rewards = config.beta * (policy - reference)
-        margins = rewards[0] - rewards[1]
-        losses = -(1 - config.label_smoothing) * F.logsigmoid(margins) - config.label_smoothing * F.logsigmoid(-margins)
-        terms = torch.stack([losses, -policy[0], margins, (margins > 0).double(), rewards[0]]).sum(dim=1)
-        # The values are summed over all ranks, so each takes its share. The gradient is its own already.
-        return terms - terms.detach() * (1 - 1 / self._cp.size), balance
-
-    def figures(self, means: Sequence[float]) -> dict[str, float]:
-        skipped = () if self._config.sft_weight else self._TERMS[:2]
-        return {name: mean for name, mean in zip(self._TERMS, means, strict=True) if name not in skipped}
-
-
-def log_probabilities(forward: Forward, batches: Sequence[MicroBatch]) -> tuple[NDArray[np.int64], Tensor, Tensor]:
-    """The batches' samples, each one's log-probability over this rank's tokens, and the balancing loss."""
-    losses, balance = forward(*batches, each=True)
-    firsts = np.cumsum([0, *(len(batch.sample_ids) for batch in batches)]).tolist()
-    token_to_cp_rank = torch.cat([batch.targets.samples + first for batch, first in zip(batches, firsts, strict=False)])
-    ids = np.array([sample for batch in batches for sample in batch.sample_ids], dtype=np.int64)
-    return (
-        ids,
-        losses.new_zeros(len(ids), dtype=torch.float64).index_add(0, token_to_cp_rank, -losses.double()),
-        balance,
-    )
+    @abstractmethod
+    def sums(self, forward: ForwardPass) -> Mapping[str, Tensor]:
+        """This rank's part of each term's sum, from one pass. Every rank must run the model alike."""

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
 from app.compat.recovery import fsdp_can_recover
 from app.model.forward import ModelWithLoss
-from app.model.layers import decoder_layers
+from app.model.traits import ModelTraits
 from app.parallel.collectives import CollectiveLog
 from app.parallel.mesh import Mesh
 
@@ -21,18 +20,18 @@ from app.parallel.mesh import Mesh
 class Sharded:
     """Shards reduce their gradients in each pass, so that no rank holds whole ones. Replicas meet once in a step."""
 
-    def __init__(self, loss_model: ModelWithLoss, mesh: Mesh, shards: int, log: CollectiveLog) -> None:
-        self.gradient_divisor, self.gradient_copies = mesh.size, mesh.size // shards
+    def __init__(self, loss_model: ModelWithLoss, mesh: Mesh, log: CollectiveLog) -> None:
+        self.gradient_divisor, self.gradient_copies = mesh.size, mesh.size // mesh.topology.shards
         self.can_recover = fsdp_can_recover()
         self._log, self._recovered = log, False
-        ranks = device_mesh(mesh, shards)
+        ranks = mesh.new_fsdp_mesh()
         policy = MixedPrecisionPolicy(
             param_dtype=torch.bfloat16 if loss_model.bf16 else None,
             reduce_dtype=torch.float32,
             cast_forward_inputs=False,
         )
         # The root comes last, and holds the embeddings and the head, which may be tied.
-        modules = [*reversed(decoder_layers(loss_model.model)), loss_model]
+        modules = [*reversed(ModelTraits(loss_model.model).decoder_layers), loss_model]
         self._units: list[Any] = [fully_shard(module, mesh=ranks, mp_policy=policy) for module in modules]
         self._root = self._units[-1]
         for method in ("stock_losses", "generate"):
@@ -64,17 +63,6 @@ class Sharded:
 
     def finish_gradients(self) -> None:
         """FSDP has done so by the end of the last backward pass."""
-
-
-def device_mesh(mesh: Mesh, shards: int) -> DeviceMesh:
-    """Built from groups of our own, since `init_device_mesh` would not give its groups `parallel.timeout`."""
-    world = dist.group.WORLD
-    assert world is not None
-    if shards == mesh.size:
-        return DeviceMesh.from_group(world, mesh.device.type)
-    grid = torch.arange(mesh.size).view(-1, shards)
-    groups = [dist.new_subgroups_by_enumeration(ranks.tolist(), timeout=mesh.timeout)[0] for ranks in (grid.T, grid)]
-    return DeviceMesh.from_group(groups, mesh.device.type, grid, mesh_dim_names=("replicate", "shard"))
 
 
 @dataclass(frozen=True)

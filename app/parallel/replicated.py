@@ -57,7 +57,7 @@ class Replicated:
         unused = torch.tensor([parameter.grad is None for parameter in self._reduced], dtype=torch.uint8)
         while len(self._started) < len(self._buckets):
             self._start_next_bucket()
-        # As on one rank, the optimizer must pass over what no rank used, such as a vision tower or an idle expert.
+        # As on one rank, the optimizer must skip what no rank used, such as a vision tower or an idle expert.
         dist.all_reduce(unused, dist.ReduceOp.MIN, group=self._mesh.host_group)
         for work in self._started:
             work.wait()
@@ -81,4 +81,4 @@ class Replicated:
         flat = parts[0] if len(parts) == 1 else torch.cat(parts)
         for parameter, part in zip(bucket, flat.split([p.numel() for p in bucket]), strict=True):
             parameter.grad = part.view_as(parameter)
-        self._started.append(dist.all_reduce(flat, async_op=True))
+        self._started.append(dist.all_reduce(flat, group=self._mesh.loss_group, async_op=True))

@@ -1,4 +1,4 @@
-"""Figures about a whole tokenized data set."""
+"""Statistics of a whole tokenized data set."""
 
 import hashlib
 import itertools
@@ -8,8 +8,9 @@ import numpy as np
 
 from app.batching.batcher import Batcher
 from app.batching.budgets import BudgetSurvey, longest_unit, sample_steps
-from app.batching.sampler import BatchSettings, epoch_steps
+from app.batching.sampler import epoch_steps
 from app.config import CollatorConfig, Config, Layout
+from app.config.batches import BatchSettings
 from app.data.corpus import Corpus
 
 PADDING_STEPS = 200
@@ -66,16 +67,15 @@ def layout_use(corpus: Corpus, config: Config, layout: Layout) -> LayoutUse | No
     """Over the first steps, with memory for any budget. None if the samples do not fit this collator's rows."""
     collator = config.collator
     if layout is not collator.layout:
-        collator = CollatorConfig(
-            layout, collator.max_tokens, collator.share_prefixes or collator.layout is Layout.bshd
-        )
+        share_prefixes = collator.share_prefixes or collator.layout is Layout.bshd  # which could not have asked for it
+        collator = CollatorConfig(layout, collator.max_tokens, share_prefixes)
     if layout is Layout.packed and longest_unit(corpus) > collator.budget:
         return None
     batcher = Batcher(collator, 0, config.parallel.dp or 1, config.parallel.cp)
     settings = BatchSettings.of(replace(config, collator=collator))
     if collator.max_tokens is None and layout is not Layout.packed:
-        budget = BudgetSurvey(batcher, sample_steps(corpus, settings), longest_unit(corpus)).sharing_budget()
-        batcher = replace(batcher, collator=replace(collator, max_tokens=budget))
+        survey = BudgetSurvey(batcher, sample_steps(corpus, settings), longest_unit(corpus))
+        batcher = batcher.with_budget(survey.sharing_budget())
     tokens = padding = computed = 0
     steps = epoch_steps(corpus, settings, epoch=1)
     for step in itertools.islice(steps, PADDING_STEPS):
@@ -85,4 +85,4 @@ def layout_use(corpus: Corpus, config: Config, layout: Layout) -> LayoutUse | No
         for batch in itertools.chain.from_iterable(passes):
             padding += int(batch.padding_mask.sum())
             computed += batch.padding_mask.size
-    return LayoutUse(padding / computed, 1 - (computed - padding) / tokens, batcher.collator.budget)
+    return LayoutUse(padding / computed, 1 - (computed - padding) / tokens, batcher.config.budget)

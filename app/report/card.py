@@ -23,18 +23,23 @@ def model_card(config: Config, lines: list[Line], adapter: bool) -> str:
         f"{train.batch_tokens:,} tokens" if train.batch_tokens else f"{train.batch_size or DEFAULT_BATCH_SIZE} records"
     )
     settings = {
-        "Base model": _code(base) + ", with random weights" * model.random_init,
+        "Base model": f"{_code(base)}, with random weights" if model.random_init else _code(base),
         "Data": f"{', '.join(map(_code, map(_short, paths)))}, as {dataset.kind}; split {_code(dataset.split)}",
-        "Objective": config.objective.name,
+        "Objective": _name(config.objective._target_, config.objective.name),
         "Trained": f"a LoRA adapter of rank {config.lora.rank}" if config.lora.rank else "all weights",
         "A step": f"{batch}, each sample of up to {dataset.max_length:,} tokens",
-        "Optimizer": f"AdamW at {optimizer.lr:g}, {optimizer.schedule}, weight decay {optimizer.weight_decay:g}",
+        "Optimizer": f"{_name(optimizer._target_, 'AdamW')}, learning rate {optimizer.lr:g}, "
+        f"{optimizer.schedule} schedule, weight decay {optimizer.weight_decay:g}",
         "Precision and seed": f"{train.precision}, {train.seed}",
     }
     text = f"---\n{yaml.safe_dump(header)}tags:\n- spanloom\n---\n\n# {_code(base)}, fine-tuned with Spanloom\n"
     for title, rows in (("Settings", settings), ("Results", results(lines))):
         text += f"\n## {title}\n\n" + "".join(f"- **{name}:** {value}\n" for name, value in rows.items())
     return text
+
+
+def _name(target: str | None, built_in: str) -> str:
+    return built_in if target is None else _code(Path(target).name)
 
 
 def _short(name: str) -> str:

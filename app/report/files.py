@@ -41,7 +41,9 @@ def write_dump(data: Data, name: str) -> None:
     with _writing(name, "preview.dump", data) as file:
         for corpus, record in data.records():
             part, at = corpus.locate(record)
-            origin = {"record": int(part.store.arrays["places"][at])} | ({"source": part.name} if part.name else {})
+            origin = {"record": int(part.store.arrays["source_indices"][at])} | (
+                {"source": part.name} if part.name else {}
+            )
             for sample in map(corpus.sample, corpus.samples_of(record)):
                 tokens = {"input_ids": sample.input_ids.tolist(), "labels": sample.labels.tolist()}
                 file.write(json.dumps(origin | tokens | ({"spans": sample.spans} if sample.spans else {})) + "\n")
@@ -57,11 +59,12 @@ def write_page(parts: Iterable[RenderableType], data: Data, name: str) -> None:
 def write_tokens(data: Data, name: str, vocabulary: int) -> None:
     """In Megatron's format: the training split, and each held-out set beside it. A document's pieces stay one."""
     prefix = Path(name.removesuffix(".bin").removesuffix(".idx")).expanduser()
-    if data.train.paired:
+    if data.inspected.paired:
         raise UserError("The indexed format has no pairs. Add prepare.indexed=null.")
     sets = {prefix: data.records()}
     for title, held in data.held_out.items():
-        sets[Path(f"{prefix}-eval{f'-{title}' * bool(title)}")] = zip(itertools.repeat(held), range(len(held)))
+        stem = Path(f"{prefix}-eval-{title}" if title else f"{prefix}-eval")
+        sets[stem] = zip(itertools.repeat(held), range(len(held)))
     files = [Path(f"{stem}.{suffix}") for stem in sets for suffix in ("bin", "idx")]
     if existing := next(filter(Path.exists, files), None):
         raise UserError(f"prepare.indexed would overwrite {existing}. Delete it, or choose another prefix.")
@@ -72,7 +75,10 @@ def write_tokens(data: Data, name: str, vocabulary: int) -> None:
         before = None
         for corpus, record in records:
             part, at = corpus.locate(record)
-            origin = (part.name, part.store.arrays["files"][at], part.store.arrays["places"][at])
+            origin = (
+                part.name,
+                *(part.store.arrays[name][at] for name in ("files", "source_indices", "transform_indices")),
+            )
             for index in corpus.samples_of(record):
                 masked |= corpus.supervised[index] < corpus.lengths[index] - 1
                 yield corpus.sample(index).input_ids, origin != before
@@ -90,13 +96,13 @@ def write_tokens(data: Data, name: str, vocabulary: int) -> None:
             raise UserError(f"prepare.indexed: cannot write {name}: {error.strerror}.") from None
         raise
     if masked:
-        warn("The format holds no masks. dataset=indexed finds them again from the turns, and trains every answer.")
+        warn("Megatron's format has no loss masks. When it is read, dataset=indexed trains every assistant turn.")
 
 
 @contextmanager
 def _writing(name: str, key: str, data: Data) -> Iterator[TextIO]:
     path = Path(name).expanduser()
-    if path.resolve() in {Path(file).expanduser().resolve() for part in data.parts for file in part.files}:
+    if path.resolve() in {Path(file).expanduser().resolve() for part in data.inspected_parts for file in part.files}:
         raise UserError(f"{key} would overwrite the data in {name}. Choose another file.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

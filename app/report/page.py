@@ -8,6 +8,7 @@ from typing import Any
 
 import jinja2
 
+from app.arithmetic import ceil_div
 from app.messages import printable, warn
 
 Curve = tuple[Sequence[float], Sequence[float]]
@@ -42,7 +43,7 @@ def _draw(charts: Charts) -> str:
     lines = cycler(linestyle=["-", "--", ":"]) * cycler(color=colormaps["tab10"](range(10)).tolist())
     style = {"svg.fonttype": "none", "text.parse_math": False, "text.usetex": False, "axes.prop_cycle": lines}
     with rc_context(style | {"axes.spines.top": False, "axes.spines.right": False, "font.size": 9}):
-        rows = -(-len(charts) // 2)
+        rows = ceil_div(len(charts), 2)
         figure = Figure((10, 2.9 * rows))
         figure.subplots_adjust(0.07, 0.17 / rows, 0.98, 1 - 0.12 / rows, wspace=0.2, hspace=0.45)
         for number, (title, curves) in enumerate(charts.items(), start=1):
@@ -51,7 +52,9 @@ def _draw(charts: Charts) -> str:
                 points = np.array(curve, dtype=np.float64)
                 if points.shape[1] > _MOST_POINTS:  # the means of runs of steps
                     points = np.stack([run.mean(axis=1) for run in np.array_split(points, _MOST_POINTS, axis=1)], 1)
-                axes.plot(*points, label=printable(label), marker="o" * (points.shape[1] <= _MOST_MARKED), markersize=3)
+                axes.plot(
+                    *points, label=printable(label), marker="o" if points.shape[1] <= _MOST_MARKED else "", markersize=3
+                )
             axes.set_title(title, loc="left", fontweight="bold")
             axes.set_xlabel("Step")
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))

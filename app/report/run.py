@@ -13,16 +13,16 @@ def write_report(folder: Path) -> None:
     if not steps:
         return
     for line in steps:
-        line["rate"], line["saved"] = line["tokens"] / line["seconds"], 100 * _saved([line])
+        line["throughput"], line["saved"] = line["tokens"] / line["seconds"], 100 * _saved([line])
     held_out = dict.fromkeys(key for line in lines for key in line if key.startswith("eval_loss"))
     charts = {
         "Loss": {"": series(lines, "loss")},
-        "Evaluation loss": {key * (len(held_out) > 1): series(lines, key) for key in held_out},
+        "Evaluation loss": {key if len(held_out) > 1 else "": series(lines, key) for key in held_out},
         "Gradient norm, before clipping": {"": series(lines, "grad_norm")},
         "Learning rate": {"": series(lines, "lr")},
-        "Tokens a second": {"": series(lines, "rate")},
+        "Tokens a second": {"": series(lines, "throughput")},
         "Tokens saved by sharing, less padding (%)": {"": series(lines, "saved")},
-        "Balancing loss": {"": series(lines, "balance_loss")},
+        "MoE auxiliary loss": {"": series(lines, "balance_loss")},
     }
     for title, key in (("Reward margin", "reward_margin"), ("Reward accuracy", "reward_accuracy")):
         charts[title] = {"training": series(lines, key), "held out": series(lines, f"eval_{key}")}
@@ -38,10 +38,10 @@ def write_report(folder: Path) -> None:
 
 
 def results(lines: list[Line]) -> dict[str, str]:
-    """The headline figures, which the model card has too."""
+    """The headline results, which the model card has too."""
     steps = [line for line in lines if "loss" in line]
     tokens, seconds = (sum(line[key] for line in steps) for key in ("tokens", "seconds"))
-    figures = {"Steps": f"{steps[-1]['step']:,}"}
+    summary = {"Steps": f"{steps[-1]['step']:,}"}
     for title, key in (
         ("Loss", "loss"),
         ("Evaluation loss", "eval_loss"),
@@ -49,11 +49,11 @@ def results(lines: list[Line]) -> dict[str, str]:
     ):
         at, values = series(lines, key)
         if values:
-            figures[title] = f"{values[0]:.4f} at step {at[0]:,}; {values[-1]:.4f} at step {at[-1]:,}"
-    figures["Tokens"] = f"{tokens:,}, of which {sum(line['supervised_tokens'] for line in steps):,} supervised"
+            summary[title] = f"{values[0]:.4f} at step {at[0]:,}; {values[-1]:.4f} at step {at[-1]:,}"
+    summary["Tokens"] = f"{tokens:,}, of which {sum(line['supervised_tokens'] for line in steps):,} supervised"
     saved = _saved(steps)
-    figures["Saved by sharing" if saved >= 0 else "Added by padding"] = f"{abs(saved):.1%} of those tokens"
-    return figures | {"Time in steps": f"{seconds:,.0f} s, at {tokens / seconds:,.0f} tokens a second"}
+    summary["Saved by sharing" if saved >= 0 else "Added by padding"] = f"{abs(saved):.1%} of those tokens"
+    return summary | {"Time in steps": f"{seconds:,.0f} s, at {tokens / seconds:,.0f} tokens a second"}
 
 
 def _saved(steps: list[Line]) -> float:

@@ -10,29 +10,31 @@ from rich.table import Table
 from rich.text import Text
 from transformers import PreTrainedTokenizerBase
 
+from app.arithmetic import ceil_div
 from app.config import Config, Layout, Objective
 from app.data.corpus import Corpus
 from app.data.dataset import Data
 from app.data.sample import Sample
+from app.data.stream import Stream
 from app.messages import printable
 from app.report.audit import COMPARED_RECORDS, PADDING_STEPS, Repeats, histogram, layout_use, record_digests, repeats
 
-_STYLES = {"masked": "dim", "TRAIN": "green", "STOP": "bold magenta", "both ways": "cyan"}
+_STYLES = {"masked": "dim", "TRAIN": "green", "STOP": "bold magenta", "bidirectional": "cyan"}
 _RUN_CHARACTERS = 1200
 _BAR_WIDTH = 40
 
 
 def preview(data: Data, tokenizer: PreTrainedTokenizerBase, config: Config) -> Iterator[RenderableType]:
-    corpus = data.train
+    corpus = data.inspected
     for record in corpus.epoch_records(1)[: config.preview.samples].tolist():
         indices = corpus.samples_of(record)
         for number, index in enumerate(indices, start=1):
             title = f"sample {number} of {len(indices)}" if len(indices) > 1 else "one sample"
             title = ("chosen", "rejected")[number - 1] if corpus.paired else title
-            figures = f"{corpus.lengths[index]:,} tokens, {corpus.count_supervised([index]):,} supervised"
+            sizes = f"{corpus.lengths[index]:,} tokens, {corpus.count_supervised([index]):,} supervised"
             yield Rule()
-            yield _text(f"{corpus.origin(record)}: {title}, {figures}", "bold")
-            yield _sample(corpus.sample(index), tokenizer, data.stop_ids)
+            yield _text(f"{corpus.origin(record)}: {title}, {sizes}", "bold")
+            yield _sample(corpus.sample(index), tokenizer, corpus.stop_ids)
     yield from _audit(data, config)
 
 
@@ -52,7 +54,7 @@ def _sample(sample: Sample, tokenizer: PreTrainedTokenizerBase, stop_ids: Collec
     ends_run = ~np.append(sample.supervised[1:], False)
     stops = np.isin(sample.input_ids, list(stop_ids)) & ends_run
     kinds = np.where(
-        sample.supervised, np.where(stops, "STOP", "TRAIN"), np.where(sample.span_ends, "both ways", "masked")
+        sample.supervised, np.where(stops, "STOP", "TRAIN"), np.where(sample.span_ends, "bidirectional", "masked")
     ).tolist()
     grid = _grid()
     for kind, run in itertools.groupby(zip(kinds, sample.input_ids.tolist(), strict=True), key=lambda pair: pair[0]):
@@ -65,15 +67,15 @@ def _sample(sample: Sample, tokenizer: PreTrainedTokenizerBase, stop_ids: Collec
 
 
 def _audit(data: Data, config: Config) -> Iterator[RenderableType]:
-    corpus = data.train
-    if data.stream is not None:
+    corpus = data.inspected
+    if isinstance(data.train, Stream):
         yield Rule()
-        yield Text(f"The data is streamed. The figures below are those of its first {len(corpus):,} records.", "bold")
+        yield Text(f"The data is streamed. The statistics below cover its first {len(corpus):,} records.", "bold")
     yield Rule("Sample lengths in tokens")
     bins, grid = histogram(corpus), _grid()
     tallest = max(count for *_, count in bins)
     for low, high, count in bins:
-        bar = Text("█" * -(-count * _BAR_WIDTH // tallest), "cyan")
+        bar = Text("█" * ceil_div(count * _BAR_WIDTH, tallest), "cyan")
         grid.add_row(f"{low:,} to {high:,}", Text.assemble(bar, f" {count:,}"))
     yield grid
 
@@ -83,30 +85,32 @@ def _audit(data: Data, config: Config) -> Iterator[RenderableType]:
     grid.add_row("Training", f"{len(corpus):,} records in {len(corpus.lengths):,} samples")
     grid.add_row("Supervised", f"{supervised:,} of {tokens:,} tokens ({supervised / tokens:.1%})")
     if config.objective.name is Objective.semi_causal:
-        grid.add_row("Spans", f"take up to {config.objective.span_share:.0%} of those away, anew in each epoch")
+        grid.add_row(
+            "Spans", f"mask up to {config.objective.span_share:.0%} of those, and are drawn again in each epoch"
+        )
     if len(corpus) > COMPARED_RECORDS:
         grid.add_row("Compared below", f"the first {COMPARED_RECORDS:,} records")
-    grid.add_row("Dropped or changed", _notes(corpus))
+    grid.add_row("Dropped or changed", _issues(corpus))
     grid.add_row("Duplicates", _repeats(repeats(corpus, digests, corpus, digests), "repeat an earlier one"))
     for name, held in data.held_out.items():
         grid.add_row(_text(f"Evaluation {name}".strip()), f"{len(held):,} records")
-        grid.add_row("Dropped or changed", _notes(held))
+        grid.add_row("Dropped or changed", _issues(held))
         grid.add_row("Overlap", _repeats(repeats(held, record_digests(held), corpus, digests), "are trained on too"))
     yield grid
 
     yield Rule(f"Layouts, over the first {PADDING_STEPS} steps at most")
     grid = _grid()
     for layout in Layout:
-        figure = f"a {'pair' if corpus.paired else 'sample'} is longer than collator.max_tokens"
+        summary = f"a {'pair' if corpus.paired else 'sample'} is longer than collator.max_tokens"
         if use := layout_use(corpus, config, layout):
-            figure = f"{use.padding:.1%} padding, {use.shared:.1%} of tokens saved by sharing"
+            summary = f"{use.padding:.1%} padding, {use.shared:.1%} of tokens saved by sharing"
             if layout is Layout.thd and config.collator.max_tokens is None:
-                figure += f", if {use.budget:,} tokens fit in memory"
-        grid.add_row(layout, figure + " (chosen)" * (layout is config.collator.layout))
+                summary += f", if {use.budget:,} tokens fit in memory"
+        grid.add_row(layout, f"{summary} (selected)" if layout is config.collator.layout else summary)
     yield grid
 
 
-def _notes(corpus: Corpus) -> Text:
+def _issues(corpus: Corpus) -> Text:
     lines = [line for part in corpus.parts for line in part.store.issue_counts.lines()]
     return _text("\n".join(lines), "yellow") if lines else Text("nothing")
 
@@ -114,5 +118,5 @@ def _notes(corpus: Corpus) -> Text:
 def _repeats(found: Repeats, claim: str) -> Text:
     if not found.count:
         return Text("none")
-    examples = "".join(f"\n{place} = {twin}" for place, twin in found.examples)
+    examples = "".join(f"\n{origin} = {twin}" for origin, twin in found.examples)
     return _text(f"{found.count:,} records {claim}{examples}", "yellow")

@@ -1,29 +1,36 @@
-"""What a rank's exception means to the user."""
+"""What a rank's failure means to the user."""
 
-import errno
 import os
 import re
 import traceback
+from pathlib import Path
 
 import torch
 
+from app.batching.sampler import Step
+from app.checkpoint.disk import disk_error
 from app.messages import UserError, first_line
+from app.parallel.mesh import Mesh
 
-_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_MAKE_ROOM = "Make room, and run the same command again"
 _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|[Tt]imed out|Socket closed")
+_RECORDS_NAMED = 32
 
 
-def disk_error(error: BaseException | None) -> str | None:
-    """Says so if a lack of room lies behind an error. torch and safetensors raise their own in its place."""
-    while error is not None:
-        if "unexpected pos" in str(error):  # all that is left of `torch.save`'s failure once another rank has it
-            return f"a write was cut short, as on a full disk. {_MAKE_ROOM}"
-        for code in _FULL:
-            if os.strerror(code) in str(error):
-                return f"{os.strerror(code)}. {_MAKE_ROOM}"
-        error = error.__cause__ or error.__context__
-    return None
+def divergence(number: int, results: dict[str, float], step: Step, folder: Path, mesh: Mesh) -> UserError:
+    """For a step whose loss or gradient is not finite. Every rank calls this."""
+    origins = [step.corpus.origin(record) for record in step.records]
+    records = "; ".join(origins[:_RECORDS_NAMED])
+    if len(origins) > _RECORDS_NAMED:
+        listing = folder / f"step-{number}-records.txt"
+        records += f"; and the rest in {listing}"
+        if mesh.is_main:
+            listing.write_text("\n".join(origins) + "\n", encoding="utf-8", errors="backslashreplace")
+        mesh.barrier()  # the first rank to fail ends the others
+    return UserError(
+        f"Step {number} has loss {results['loss']} and gradient norm {results['grad_norm']}, so the run stops with no "
+        f"export. Its checkpoints are unchanged. Lower optimizer.lr, or look at the step's {len(origins)} records: "
+        f"{records}."
+    )
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -45,7 +52,7 @@ def describe_failure(error: Exception) -> str:
         return f"Could not write to output_dir: {full}."
     if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
         return (
-            f"Rank {rank} lost another rank, which has ended or was silent for parallel.timeout seconds. That "
-            "rank's machine may show why. The same command resumes from the newest checkpoint."
+            f"Rank {rank} lost contact with another rank, which has exited or exceeded parallel.timeout. That "
+            "rank's log may show why. The same command resumes from the newest checkpoint."
         )
     return f"Rank {rank} failed.\n{''.join(traceback.format_exception(error)).rstrip()}"

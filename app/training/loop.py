@@ -1,142 +1,100 @@
 """The training run, as each rank goes through it."""
 
-import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable
 
 import torch
 
-from app.batching.sampler import Step, all_steps
+from app.checkpoint.manifest import Progress
 from app.checkpoint.resume import StartState
-from app.checkpoint.state import Saver, State
-from app.config import Config
-from app.config.execution import Execution
-from app.launch.job import Job
-from app.messages import UserError
+from app.checkpoint.saver import Saver
+from app.checkpoint.state import TrainState
+from app.data.stream import Stream
+from app.parallel.grad_norm import clip
 from app.parallel.mesh import Mesh
-from app.training.engine import Engine, RankStep
+from app.training.build import build_engine
+from app.training.engine import RankStep
 from app.training.evaluation.answers import Answers
+from app.training.evaluation.loss import held_out_metrics
+from app.training.failures import divergence
+from app.training.feed import Interrupted, StopSignal, feed_steps
+from app.training.job import Job
 from app.training.metrics import Metrics
-from app.training.optimizer import build_optimizer, clip, learning_rate, update
+from app.training.optimizer import build_optimizer, learning_rate, update
 from app.training.publishing import publish
-from app.training.reference import take_references
-
-_RECORDS_NAMED = 32
-_UNREADABLE = 255  # above any signal's number
+from app.training.reference import ObjectiveSetup
 
 
-def train(job: Job, plan: StartState, mesh: Mesh, stop_signal: Callable[[], int]) -> int:
-    """Returns 0 once the model is exported, or the number of the signal that stopped the run after a save."""
-    job = replace(job, config=plan.execution.applied_to(job.config))
-    config, data = job.config, job.data
-    last, progress = plan.run.steps, plan.progress
+class Trainer:
+    """Every rank makes one, and calls `run`. That raises `Stopped`, after a save, if a signal ends the run."""
 
-    engine = Engine.load(config, mesh, data.pad_id, job.tokens)
-    engine.use(plan.execution, on_fallback=lambda execution: _save_choice(execution, config, plan, mesh))
-    model = engine.loss_model.model
-    optimizer = build_optimizer(model, config.optimizer)
-    engine.check(data.train, data.longest)
-    answers = Answers(engine, data, job.tokenizer, config)
-    answers.ask("before")
-    if signal := take_references(engine, job, plan, stop_signal):
-        return signal
+    def __init__(self, job: Job, start: StartState, mesh: Mesh, stop_signal: StopSignal) -> None:
+        self.job, self.start, self.mesh, self.stop_signal = job, start, mesh, stop_signal
+        self.config = config = job.config.with_execution(start.execution)
+        self.engine = build_engine(config, mesh, job.data.pad_id, job.tokens)
+        self.engine.on_fallback = lambda now: start.outputs.save_config(config.with_execution(now).as_config())
+        self.optimizer = build_optimizer(self.engine.model, config.optimizer)
+        self.state = TrainState(self.engine.model, self.optimizer, mesh)
+        self.progress: Progress = start.progress
 
-    state = State(model, optimizer, mesh)
-    dropout_seed = config.train.seed + 1 + mesh.rank + (progress.step << 24)
-    torch.manual_seed(dropout_seed)
-    if progress.step:
-        state.restore(plan.checkpoint(progress.step), dropout_seed)
+    def run(self) -> None:
+        engine, data, start = self.engine, self.job.data, self.start
+        # All of this sees the original weights, even in a run that resumes.
+        engine.check(data.inspected, data.longest)
+        answers = Answers(engine, data, self.job.tokenizer, self.config.show_answers)
+        answers.generate("before", self._stop_ids())
+        engine.objective.set_up(ObjectiveSetup(engine, self.job, start, self.stop_signal))
+        self._restore()
 
-    metrics = Metrics(plan.outputs.metrics, progress.step, last, active=mesh.is_main)
-    with metrics, Saver(state, plan, config.checkpoint, mesh, engine.sharded) as saver:
-        if progress.step == 0:
-            metrics.evaluation(0, engine.evaluate(data.held_out))
-        coming = engine.prefetched(
-            itertools.islice(all_steps(data, plan.run.batches, progress.position), last - progress.step)
-        )
+        metrics = Metrics(start.outputs.metrics, self.progress.step, start.run.steps, active=self.mesh.is_main)
+        with metrics, Saver(self.state, start, self.config.checkpoint, self.mesh) as saver:
+            try:
+                self._train(feed_steps(engine, data.train, start, self.stop_signal, metrics), metrics, saver)
+            except Interrupted as interruption:
+                saver.save(self.progress)
+                metrics.stopped(self.progress.step)
+                raise interruption.cause from None
+
+        self.state.require_finite(self.state.weights(), self.progress.step)
+        answers.generate("after", self._stop_ids())
+        if self.mesh.is_main:
+            answers.save(start.outputs.answers)
+        publish(self.job, start.outputs, engine, self.state, self.progress, self._stop_ids())
+        if self.mesh.is_main:
+            answers.show()
+
+    def _train(self, steps: Iterable[RankStep], metrics: Metrics, saver: Saver) -> None:
+        config, total = self.config, self.start.run.steps
+        if self.progress.step == 0:
+            metrics.evaluation(0, held_out_metrics(self.engine, self.job.data.held_out))
         started = time.perf_counter()
-        for number in range(progress.step + 1, last + 1):
-            work, unreadable = _fetch(coming)
-            if signal := mesh.all_reduce_max(stop_signal() if work else _UNREADABLE):
-                saver.save(progress)
-                metrics.stopped(progress.step)
-                if signal == _UNREADABLE:
-                    raise UserError(max(mesh.all_gather_object(unreadable)))
-                return signal
-            saver.raise_any_failure()
-            assert work is not None
+        for number, rank_step in enumerate(steps, start=self.progress.step + 1):
+            results = self.engine.backward(rank_step)
+            if not math.isfinite(sum(results.values())):
+                raise divergence(number, results, rank_step.step, self.start.outputs.folder, self.mesh)
+            clip(self.engine.model, results["grad_norm"], config.optimizer.max_grad_norm)
+            lr = learning_rate(number, total, config.optimizer)
+            update(self.optimizer, lr)
 
-            values = engine.backward(work)
-            if not math.isfinite(sum(values.values())):
-                raise UserError(_diverged(number, values, work.step, plan, mesh))
-            clip(model, values["grad_norm"], config.optimizer.max_grad_norm)
-            lr = learning_rate(number, last, config.optimizer)
-            update(optimizer, lr)
-
-            step = work.step
-            if data.stream is not None and step.after.steps == 1 and mesh.is_main:
-                metrics.left_out(step.corpus)
-            metrics.step(
-                step=number,
-                epoch=step.after.epoch,
-                **values,
-                lr=lr,
-                records=len(step.records),
-                tokens=work.tokens,
-                supervised_tokens=work.supervised,
-                seconds=time.perf_counter() - started,
-            )
-            progress = replace(progress, step=number, position=step.after)
-            if number == last or _due(number, config.train.eval_every):
-                metrics.evaluation(number, losses := engine.evaluate(data.held_out))
+            metrics.step(number, rank_step, results, lr, seconds=time.perf_counter() - started)
+            self.progress = self.progress.after(rank_step.step, streamed=isinstance(self.job.data.train, Stream))
+            if number == total or (config.eval_every and number % config.eval_every == 0):
+                held_out = held_out_metrics(self.engine, self.job.data.held_out)
+                metrics.evaluation(number, held_out)
                 if config.checkpoint.keep_best:
-                    progress = progress.evaluated(losses["eval_loss"])
-            final = number == last and config.checkpoint.every is not None
-            if final or _due(number, config.checkpoint.every) or progress.best_step == number:
-                saver.save(progress, background=number < last)
+                    self.progress = self.progress.evaluated(held_out["eval_loss"])
+            saver.save_if_due(self.progress)
             started = time.perf_counter()
         saver.wait()
 
-    state.require_finite(state.weights(), last)
-    answers.ask("after")
-    if mesh.is_main:
-        answers.save(plan.outputs.answers)
-    publish(job, plan, engine, state, progress)
-    if mesh.is_main:
-        answers.show()
-    return 0
+    def _restore(self) -> None:
+        # Dropout differs between ranks, and does not repeat an earlier start's if the ranks have changed.
+        step = self.progress.step
+        dropout_seed = self.config.model.seed + 1 + self.mesh.rank + (step << 24)
+        torch.manual_seed(dropout_seed)
+        if step:
+            self.state.restore(self.start.outputs.checkpoint(step), dropout_seed)
 
-
-def _save_choice(execution: Execution, config: Config, plan: StartState, mesh: Mesh) -> None:
-    if mesh.is_main:
-        plan.outputs.save_config(execution.applied_to(config))
-
-
-def _fetch(coming: Iterator[RankStep]) -> tuple[RankStep | None, str]:
-    """A stream may meet a bad record or a lost shard at any step. The steps before it are then saved."""
-    try:
-        return next(coming), ""
-    except UserError as error:
-        return None, str(error)
-
-
-def _due(step: int, every: int | None) -> bool:
-    return every is not None and step % every == 0
-
-
-def _diverged(number: int, values: dict[str, float], step: Step, plan: StartState, mesh: Mesh) -> str:
-    origins = [step.corpus.origin(record) for record in step.records]
-    records = "; ".join(origins[:_RECORDS_NAMED])
-    if len(origins) > _RECORDS_NAMED:
-        listing = plan.outputs.folder / f"step-{number}-records.txt"
-        records += f"; and the rest in {listing}"
-        if mesh.is_main:
-            listing.write_text("\n".join(origins) + "\n", encoding="utf-8", errors="backslashreplace")
-        mesh.barrier()  # the first rank to fail ends the others
-    return (
-        f"Step {number} has loss {values['loss']} and gradient norm {values['grad_norm']}, so the run stops with no "
-        f"export, and with its checkpoints as they were. Lower optimizer.lr, or look at the step's {len(origins)} "
-        f"records: {records}."
-    )
+    def _stop_ids(self) -> list[int]:
+        return sorted({*self.job.data.inspected.stop_ids, *self.progress.stream_stop_ids})

@@ -3,7 +3,6 @@
 import json
 import shlex
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -12,6 +11,7 @@ from tqdm import tqdm
 
 from app.data.corpus import Corpus
 from app.messages import printable
+from app.training.engine import RankStep
 
 _BAR = "step {n}/{total} |{bar}| {remaining} left{postfix}"
 
@@ -33,22 +33,26 @@ class Metrics:
     def __exit__(self, *_: object) -> None:
         self._bar.close()
 
-    def step(self, **line: float) -> None:
+    def step(self, number: int, rank_step: RankStep, results: dict[str, float], lr: float, seconds: float) -> None:
+        step, tokens = rank_step.step, rank_step.tokens
+        line = {"step": number, "epoch": step.after.epoch, **results, "lr": lr, "records": len(step.records)}
+        line |= {"tokens": tokens, "supervised_tokens": rank_step.supervised, "seconds": seconds}
         if torch.cuda.is_available():
             line["peak_gpu_bytes"] = torch.cuda.max_memory_allocated()
         self._write(line)
-        rate = line["tokens"] / line["seconds"]
-        self._bar.set_postfix_str(f"loss {line['loss']:.4f}, {rate:,.0f} tokens/s", refresh=False)
+        self._bar.set_postfix_str(f"loss {results['loss']:.4f}, {tokens / seconds:,.0f} tokens/s", refresh=False)
         self._bar.update()
 
-    def evaluation(self, step: int, losses: dict[str, float]) -> None:
-        if losses and self._active:
-            self._write({"step": step, **losses})
-            values = ", ".join(f"{name} {loss:.4f}" for name, loss in losses.items())
-            self._bar.write(f"Held-out loss at step {step}: {values}")
+    def evaluation(self, step: int, results: dict[str, float]) -> None:
+        if results and self._active:
+            self._write({"step": step, **results})
+            listed = ", ".join(f"{name} {value:.4f}" for name, value in results.items())
+            self._bar.write(f"Held-out loss at step {step}: {listed}")
 
-    def left_out(self, buffer: Corpus) -> None:
-        for line in (line for part in buffer.parts for line in part.store.issue_counts.lines()):
+    def new_buffer(self, buffer: Corpus) -> None:
+        """Say what a stream left out or changed in it."""
+        lines = [line for part in buffer.parts for line in part.store.issue_counts.lines()] if self._active else []
+        for line in lines:
             self._bar.write(f"Warning: in the stream's next {len(buffer):,} records, {printable(line)}", sys.stderr)
 
     def stopped(self, step: int) -> None:
@@ -60,15 +64,3 @@ class Metrics:
         if self._active:
             with self._path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(line) + "\n")
-
-
-def cut_metrics(path: Path, step: int) -> None:
-    """Drop the lines after `step`, which a resumed run writes again, and any that a crash has torn."""
-    with path.open("r+b") as file:
-        end = 0
-        with suppress(ValueError):
-            for line in file:
-                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                    break
-                end += len(line)
-        file.truncate(end)

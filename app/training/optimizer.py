@@ -1,26 +1,45 @@
-"""AdamW and its learning rate."""
+"""The optimizer and its learning rate."""
 
+import functools
 import math
+from typing import Any
 
 import torch
 from torch import nn
 
+from app import plugins
 from app.config import OptimizerConfig, Schedule
+from app.messages import UserError
+
+# Keys of the schema, which any optimizer receives if its constructor names them.
+_SETTINGS = ("betas", "eps", "weight_decay")
 
 
-def build_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.AdamW:
-    """Biases and norm weights do not decay."""
+def build_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:
+    """That of `optimizer._target_`, or else fused AdamW. Biases and norm weights do not decay."""
+    if config._target_ is None:
+        kind = functools.partial(torch.optim.AdamW, fused=True)
+    else:
+        kind = plugins.load(config._target_, "optimizer._target_")
+    settings = plugins.accepted_settings(kind, config, _SETTINGS, "optimizer")
+    if "betas" in settings:
+        settings["betas"] = tuple(settings["betas"])
+
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [
-        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": config.weight_decay},
-        {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
+    no_decay = {"weight_decay": 0.0} if "weight_decay" in settings else {}
+    groups: list[dict[str, Any]] = [
+        {"params": [p for p in parameters if p.ndim > 1]},
+        {"params": [p for p in parameters if p.ndim <= 1], **no_decay},
     ]
-    betas = (config.betas[0], config.betas[1])
-    return torch.optim.AdamW(groups, lr=config.lr, betas=betas, eps=config.eps, fused=True)
+    options = {"lr": config.lr, **settings, **config.options}
+    optimizer = plugins.construct(kind, "optimizer", [group for group in groups if group["params"]], **options)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise UserError(f"optimizer._target_ must make a torch.optim.Optimizer, not {type(optimizer).__name__}.")
+    return optimizer
 
 
 def learning_rate(step: int, steps: int, config: OptimizerConfig) -> float:
-    """The rate of a step, which is counted from 1. No step has a rate of zero, and so none is wasted."""
+    """For a step that is counted from 1. No step has a learning rate of zero, so none is wasted."""
     warmup = math.ceil(config.warmup_ratio * steps) if config.warmup_steps is None else config.warmup_steps
     if step <= warmup:
         return config.lr * step / warmup
@@ -31,12 +50,6 @@ def learning_rate(step: int, steps: int, config: OptimizerConfig) -> float:
         Schedule.constant: 1.0,
     }[config.schedule]
     return config.lr * (config.min_lr_ratio + (1 - config.min_lr_ratio) * left)
-
-
-def clip(model: nn.Module, norm: float, max_norm: float | None) -> None:
-    """Scale a gradient of this `norm` down to `max_norm`. One within the limit is not touched."""
-    if max_norm is not None and norm > max_norm:
-        nn.utils.clip_grads_with_norm_(model.parameters(), max_norm, torch.tensor(norm))
 
 
 def update(optimizer: torch.optim.Optimizer, lr: float) -> None:

@@ -1,4 +1,4 @@
-"""The process of one rank, whether `launch` started it or the user's own launcher did."""
+"""The process of one rank, whether Spanloom's launcher started it or the user's own did."""
 
 import os
 import pickle
@@ -6,41 +6,33 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from transformers.utils import logging as transformers_logging
 
-from app.checkpoint.fingerprint import RunFingerprint, changes
+from app.checkpoint.fingerprint import changes
 from app.checkpoint.resume import StartState
-from app.launch.cluster import ClusterEnv
-from app.launch.job import Job
-from app.launch.launcher import FAILURE_FILE, JOB_FILE, STOP_FILE, STOP_SIGNALS, network_defaults, post
 from app.lifetime import exit_with_parent
-from app.messages import UserError
+from app.messages import Stopped, UserError
 from app.parallel.mesh import Mesh
+from app.training.channel import FAILURE_FILE, JOB_FILE, STOP_FILE, STOP_SIGNALS, post
 from app.training.failures import describe_failure
-from app.training.loop import train
+from app.training.feed import StopSignal
+from app.training.job import RankPayload
+from app.training.loop import Trainer
 
-# Machines may differ in these keys, and in where the model and the data lie.
+# Nodes may differ in these keys, and in where the model and the data lie.
 _OWN_KEYS = {"parallel.machine_rank", "parallel.address"}
 _SHARED_GROUPS = ("lora", "collator", "parallel", "objective", "optimizer", "train", "checkpoint")
 
 _received: list[int] = []
 
 
-@dataclass(frozen=True)
-class RankPayload:
-    job: Job
-    fingerprint: RunFingerprint
-    plan: StartState | None
-    """Only rank 0's counts, and other machines have none."""
-
-
 def run_rank(work: Callable[[Any], object]) -> None:
-    """Call `work` with the launcher's job. A failure is left for the launcher, which reports the first."""
+    """Call `work` with the launcher's payload. A failure is left for the launcher, which reports the first."""
     folder = Path(sys.argv[1])
     _set_up()
     # The launcher removes the folder when the job ends.
@@ -54,12 +46,11 @@ def run_rank(work: Callable[[Any], object]) -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
     sys.stdout.flush()
-    os._exit(0)  # all is written, and taking torch apart in good order would only cost time
+    os._exit(0)  # all is written, and shutting torch down in good order would only cost time
 
 
-def be_rank(payload: RankPayload, cluster: ClusterEnv) -> int:
-    """Train in this process. Returns the signal that stopped the run, or 0."""
-    os.environ.update(network_defaults(cluster) | dict(os.environ))
+def be_rank(payload: RankPayload) -> int:
+    """Train in this process, which another launcher has made a rank. Returns the signal that stopped it, or 0."""
     _set_up()
     if "TORCHELASTIC_RUN_ID" in os.environ:
         exit_with_parent()
@@ -67,7 +58,8 @@ def be_rank(payload: RankPayload, cluster: ClusterEnv) -> int:
         stopped = _train(payload, lambda: max(_received, default=0))
     except Exception as error:
         raise UserError(describe_failure(error)) from None
-    dist.destroy_process_group()
+    if dist.is_initialized():
+        dist.destroy_process_group()
     return stopped
 
 
@@ -80,30 +72,32 @@ def _set_up() -> None:
         transformers_logging.set_verbosity_error()
 
 
-def _train(payload: RankPayload, stop_signal: Callable[[], int]) -> int:
-    parallel = payload.job.config.parallel
-    mesh = Mesh.join(parallel.cp, parallel.timeout)
-    stopped = train(payload.job, _agree(payload, mesh), mesh, stop_signal)
-    mesh.barrier()  # no machine reports success before the first has written all
-    return stopped
+def _train(payload: RankPayload, stop_signal: StopSignal) -> int:
+    mesh, stopped_by = Mesh.join(payload.job.config.topology), 0
+    try:
+        Trainer(payload.job, _agree(payload, mesh), mesh, stop_signal).run()
+    except Stopped as stopped:
+        stopped_by = stopped.signal
+    mesh.barrier()  # no node reports success before the first has written everything
+    return stopped_by
 
 
 def _agree(payload: RankPayload, mesh: Mesh) -> StartState:
-    """Rank 0's plan, once it is sure that every machine has the same job and sees the same folder."""
-    config, own = payload.job.config, payload.fingerprint
+    """Rank 0's start, once it is sure that every node has the same job and sees the same folder."""
+    config, own = payload.job.config.as_config(), payload.fingerprint
     facts = {f"{group}.{key}": v for group in _SHARED_GROUPS for key, v in asdict(getattr(config, group)).items()}
     facts = {key: value for key, value in facts.items() if key not in _OWN_KEYS} | own.model
     facts |= {"the model's config": own.architecture, "the data's tokens": [own.tokens, own.held_out, own.shards]}
-    plan, first = mesh.broadcast_object((payload.plan, facts))
-    assert plan is not None
+    start, first_facts = mesh.broadcast_object((payload.start, facts))
+    assert start is not None
     problem = None
-    if different := changes(first, facts):
-        problem = f"Rank {mesh.rank} was given another job than rank 0. What differs: {'; '.join(different)}."
-    elif not plan.outputs.metrics.exists():
-        problem = f"Rank {mesh.rank} cannot see {plan.outputs.folder}. Set an output_dir that all machines share."
+    if different := changes(first_facts, facts):
+        problem = f"Rank {mesh.rank} and rank 0 were started with different settings: {'; '.join(different)}."
+    elif not start.outputs.metrics.exists():
+        problem = f"Rank {mesh.rank} cannot see {start.outputs.folder}. Set an output_dir that all nodes share."
     if problem := next(filter(None, mesh.all_gather_object(problem)), None):
         raise UserError(problem)
-    return plan
+    return start
 
 
 def _launched(payload: RankPayload) -> None:

@@ -109,7 +109,7 @@ def out_of_memory(bench: Bench) -> str:
 
 
 def _require_fast_path(run: Run) -> None:
-    for warning in ("varlen_attn does not support", "Taking the same step again"):
+    for warning in ("varlen_attn does not support", "Retrying the step"):
         assert warning not in run.log, run.line(warning)
 
 

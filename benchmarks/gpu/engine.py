@@ -11,14 +11,16 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from app.batching.sampler import BatchSettings, epoch_steps
-from app.config import Config, DatasetConfig, ModelConfig, ParallelConfig, Precision, TrainConfig
+from app.batching.sampler import epoch_steps
+from app.config import Config, DatasetConfig, ModelConfig, Precision, TrainConfig
+from app.config.resolved import resolve
+from app.config.topology import Topology
 from app.launch.job import prepare_job
 from app.model.weights import gathered
 from app.parallel.collectives import CollectiveLog, ContextGroup
 from app.parallel.fsdp import Sharded
 from app.parallel.mesh import Mesh
-from app.training.engine import Engine
+from app.training.build import build_engine
 from benchmarks.gpu.bench import Bench, Skipped
 from benchmarks.workloads import GPU_WORKLOADS
 
@@ -48,11 +50,10 @@ def nccl(bench: Bench) -> str:
     """Spanloom's collectives on an NCCL group of one rank, with its gloo group for values on the host."""
     with _one_rank_group(bench) as mesh:
         sent = torch.arange(24.0, device=mesh.device).view(3, 2, 4).bfloat16()
-        received = ContextGroup(1, dist.new_subgroups(1)[0], CollectiveLog()).all_to_all(sent, [3], [3])
-        sums, flag = sent.double(), torch.tensor(7)
-        dist.all_reduce(sums, async_op=True).wait()
-        dist.all_reduce(flag, dist.ReduceOp.MAX, group=mesh.new_host_group())
-        assert torch.equal(received, sent) and torch.equal(sums, sent.double()) and flag == 7
+        received = ContextGroup(1, mesh.cp_group, CollectiveLog()).all_to_all(sent, [3], [3])
+        sums = sent.double()
+        dist.all_reduce(sums, group=mesh.loss_group, async_op=True).wait()
+        assert torch.equal(received, sent) and torch.equal(sums, sent.double()) and mesh.all_reduce_max(7) == 7
         return f"all_to_all and all_reduce ran over {dist.get_backend()}."
 
 
@@ -61,9 +62,7 @@ def fsdp(bench: Bench) -> str:
     with _one_rank_group(bench) as mesh:
         plain = _gradient(bench, mesh)
         # Spanloom itself shards only over two ranks or more.
-        with mock.patch(
-            "app.parallel.parallelize.Replicated", lambda model, _: Sharded(model, mesh, 1, CollectiveLog())
-        ):
+        with mock.patch("app.parallel.parallelize.Replicated", lambda model, _: Sharded(model, mesh, CollectiveLog())):
             sharded = _gradient(bench, mesh)
     gap = float((sharded - plain).norm() / plain.norm())
     assert gap < 0.05, f"The gradients differ by {gap:.1e}."
@@ -80,7 +79,7 @@ def _one_rank_group(bench: Bench) -> Iterator[Mesh]:
     with mock.patch.dict("os.environ", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo"):
         backend = "nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, f"file://{bench.folder}/rendezvous", rank=0, world_size=1)
-        yield Mesh(_device())
+        yield Mesh.over_world(_device(), Topology())
         dist.destroy_process_group()
 
 
@@ -91,10 +90,8 @@ def _gradient(bench: Bench, mesh: Mesh) -> Tensor:
         path=str(bench.records(workload, steps=1)), max_length=workload.max_length, cache_dir=str(bench.folder)
     )
     train = TrainConfig(precision=Precision.bf16)
-    job = prepare_job(
-        Config(model=ModelConfig(bench.model("small")), dataset=dataset, parallel=ParallelConfig(1), train=train)
-    )
-    engine = Engine.load(job.config, mesh, job.data.pad_id, job.tokens)
-    [work] = engine.prefetched(epoch_steps(job.data.train, BatchSettings.of(job.config), epoch=1))
+    job = prepare_job(resolve(Config(model=ModelConfig(bench.model("small")), dataset=dataset, train=train)))
+    engine = build_engine(job.config, mesh, job.data.pad_id, job.tokens)
+    [work] = engine.prefetched(epoch_steps(job.data.inspected, job.config.batches, epoch=1))
     engine.backward(work)
     return torch.cat([gathered(parameter.grad).flatten() for parameter in engine.loss_model.parameters()])

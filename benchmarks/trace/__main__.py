@@ -7,22 +7,26 @@ import random
 import tempfile
 from collections import defaultdict
 from contextlib import redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
 import torch
 
-from app.batching.sampler import BatchSettings, epoch_steps
+from app.batching.sampler import epoch_steps
 from app.config import Config, DatasetConfig, ModelConfig, ParallelConfig, Precision, TrainConfig
 from app.config.execution import Execution
+from app.config.resolved import resolve
 from app.launch.devices import Device
 from app.launch.footprint import Footprint, RankLoad
-from app.launch.job import Job, model_shape, prepare_job
+from app.launch.job import prepare_job
 from app.launch.planner import plan_execution
+from app.model.build import PendingModel, model_shape
+from app.parallel.grad_norm import clip
 from app.parallel.mesh import Mesh
-from app.training.engine import Engine
-from app.training.optimizer import build_optimizer, clip, update
+from app.training.build import engine_for
+from app.training.job import Job
+from app.training.optimizer import build_optimizer, update
 from benchmarks.flops import H100_FLOPS, needed_flops
 from benchmarks.models import SHAPES, Shape, config_of, word_tokenizer
 from benchmarks.trace.fusion import tracing_compiler
@@ -66,24 +70,22 @@ def make_job(folder: Path, shape: Shape, workload: Workload) -> Job:
         path=str(path), chat_template=stand_in_template(workload), max_length=workload.max_length, cache_dir=str(folder)
     )
     train = TrainConfig(batch_size=workload.records, precision=Precision.bf16)
-    return prepare_job(Config(model=ModelConfig(str(folder)), dataset=dataset, parallel=ParallelConfig(1), train=train))
+    config = Config(model=ModelConfig(str(folder)), dataset=dataset, parallel=ParallelConfig(1), train=train)
+    return prepare_job(resolve(config))
 
 
 def estimate(job: Job, compile: bool | None = None) -> Estimate:
     """With the settings that Spanloom chooses for a long run on an 80 GB card."""
-    config, corpus, model = job.config, job.data.train, model_shape(job)
-    config, batches = replace(config, train=replace(config.train, compile=compile)), BatchSettings.of(config)
-    execution = plan_execution(config, job.data, model, H100, batches, _RUN_STEPS)
-    footprint, recorder = Footprint(model, config, 1, "cuda"), Recorder()
+    config, corpus, model = job.config, job.data.inspected, model_shape(job.config.model, job.tokens)
+    chosen = plan_execution(job, H100, config.batches, _RUN_STEPS)
+    execution = Execution(chosen.memory, chosen.compile if compile is None else compile)  # with no fallback
+    footprint, recorder = Footprint(model, config.model, config.topology, "cuda"), Recorder()
     recorder.hold(list(model.parameters()))
     # torch would refuse the fused optimizer for meta tensors.
     with tracing_compiler(recorder), recorder, mock.patch("torch.optim.adam._device_dtype_check_for_fused"):
-        engine, optimizer = (
-            Engine(model, config, Mesh(torch.device("meta")), 0),
-            build_optimizer(model, config.optimizer),
-        )
-        engine.use(replace(execution, cheaper=(), compile_is_optional=False))
-        [work] = itertools.islice(engine.prefetched(epoch_steps(corpus, batches, 1)), 1)
+        engine = engine_for(PendingModel(model), config.with_execution(execution), Mesh(torch.device("meta")), 0)
+        optimizer = build_optimizer(model, config.optimizer)
+        [work] = itertools.islice(engine.prefetched(epoch_steps(corpus, config.batches, 1)), 1)
         for _ in range(2):  # the first step also makes the optimizer's state
             recorder.kernels.clear()
             engine.backward(work)

@@ -1,6 +1,7 @@
 import numpy as np
 from hypothesis import strategies as st
 
+from app.batching.batcher import Batcher
 from app.data.sample import Sample
 
 
@@ -16,6 +17,10 @@ def families(draw, least=0, most=8):
     return [
         Sample(np.array(ids, np.int32), np.arange(len(ids)) >= at) for ids, at in zip(documents, firsts, strict=True)
     ]
+
+
+def collate(samples, config, cp, pad_id, share_prefixes=False):
+    return Batcher(config, pad_id, cp=cp).collate(samples, share_prefixes)
 
 
 class ListCorpus:

@@ -3,9 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.batching.balance import by_length
+from app.batching.balance import fitting_groups
 from app.batching.batcher import Batcher
+from app.batching.collators.bshd import by_length
 from app.batching.costs import Costs
+from app.batching.prefix_tree import PrefixOrder
 from app.batching.sampler import Step
 from app.config import CollatorConfig, Layout
 from app.data.sample import Sample
@@ -43,6 +45,12 @@ def test_bshd_groups_by_length():
     assert sorted(map(sorted, by_length([10, 500, 11, 490, 12], 4096, dp=1))) == [[0, 2, 4], [1, 3]]
 
 
+def test_a_prefix_group_is_cut_where_least_is_repeated():
+    lengths = np.array([60, 70, 60, 70])
+    ordered = PrefixOrder(np.arange(4), lengths, lengths, shared=np.array([0, 50, 10, 50]))
+    assert [group.ids.tolist() for group in fitting_groups(ordered, 140)] == [[0, 1], [2, 3]]
+
+
 def test_a_prefix_is_computed_once_unless_it_is_too_short_to_pay():
     long, short = ([document((1, shared), (token, 10)) for token in (2, 3, 2, 4)] for shared in (100, 3))
     assert computed(lay_out(long, CollatorConfig())) == 100 + 3 * 10
@@ -51,7 +59,7 @@ def test_a_prefix_is_computed_once_unless_it_is_too_short_to_pay():
 
 
 @pytest.mark.parametrize(("dp", "budget"), [(1, 150), (4, 2048)])
-def test_relatives_stay_together(dp, budget):
+def test_samples_with_a_common_prefix_stay_together(dp, budget):
     documents = [document((9, 20), (family, 80), (child, 10)) for child in range(20, 24) for family in range(1, 5)]
     assert computed(lay_out(documents, CollatorConfig(max_tokens=budget), dp)) == 4 * (20 + 80 + 4 * 10)
 

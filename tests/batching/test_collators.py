@@ -3,12 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.batching.batch import collate
 from app.batching.costs import Costs
 from app.batching.microbatch import shard
 from app.config import CollatorConfig, Layout, Side
 from app.data.sample import Sample
-from tests.batching.strategies import families
+from tests.batching.strategies import collate, families
 
 X = -100
 
@@ -56,6 +55,19 @@ def test_zigzag():
     assert first.input_ids[0, first.plan.exchange.send_index].tolist() == [100, 101, 200]
 
 
+def test_the_plans_that_the_docs_work_through():
+    batch = collate(samples(8), CollatorConfig(), cp=2, pad_id=0)
+    first, second = (shard(batch, rank, 2, Costs()).plan for rank in range(2))
+    assert [segment.keys.tolist() for segment in first.segments()] == [[0, 1], [0, 1, 4, 5, 6, 7, 2, 3]]
+    assert [segment.keys.tolist() for segment in second.segments()] == [[4, 5, 0, 1, 2, 3]]
+    rows = [[*range(8), 8, 9], [*range(8), 20, 21], [30, 31, 32]]
+    documents = [Sample(np.array(row, np.int32), np.arange(len(row)) > 0) for row in rows]
+    plan = shard(collate(documents, CollatorConfig(), 1, 0, share_prefixes=True), 0, 1, Costs()).plan
+    assert [segment.keys.tolist() for segment in plan.segments()] == [[*range(10)], [*range(8), 10, 11], [12, 13, 14]]
+    [call] = plan.calls
+    assert (call.cu_queries.tolist(), call.cu_keys.tolist()) == ([0, 10, 12, 15], [0, 10, 20, 23])
+
+
 def test_short_documents_stay_whole_and_exchange_nothing():
     batch = collate(samples(9, 5, 4), CollatorConfig(), cp=2, pad_id=0)
     assert [shard(batch, rank, 2, Costs()).plan.exchange for rank in range(2)] == [None, None]
@@ -67,7 +79,7 @@ def test_short_documents_stay_whole_and_exchange_nothing():
 def test_each_token_sees_its_own_past_and_each_target_is_trained_once(documents, layout, side, cp, folded):
     bshd = layout is Layout.bshd
     collator = CollatorConfig(layout, 401, padding_side=side if bshd else Side.right)
-    batch = collate(documents, collator, cp, pad_id=0, folded=folded and not bshd)
+    batch = collate(documents, collator, cp, pad_id=0, share_prefixes=folded and not bshd)
     shards = [shard(batch, rank, cp, Costs(per_key=0.01)) for rank in range(cp)]
     targets = []
     for rank, part in enumerate(shards):

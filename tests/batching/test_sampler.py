@@ -5,9 +5,10 @@ import pytest
 
 from app.batching import sampler
 from app.batching.batcher import Batcher
-from app.batching.sampler import BatchSettings, all_steps, count_steps, epoch_steps
-from app.config import CollatorConfig, DatasetKind, Layout, TrainConfig
-from tests.helpers import ORDERS, configure, load, tiny_tokenizer, write_lines
+from app.batching.sampler import all_steps, count_steps, epoch_steps
+from app.config import CollatorConfig, DatasetKind, Layout
+from app.config.batches import BatchSettings, RunLength
+from tests.helpers import ORDERS, configure, load, resolved, tiny_tokenizer, write_lines
 
 
 @pytest.fixture(scope="module")
@@ -45,13 +46,28 @@ def test_without_a_shuffle_the_order_is_the_splits(corpus, size):
     assert [record for step in steps for record in step.records] == list(range(400))
 
 
-def test_steps_do_not_depend_on_the_layout():
-    layouts = ["collator=bshd", "collator=packed", "collator.max_tokens=300", "parallel.cp=3", "parallel.dp=2"]
-    for size in ("train.batch_size=5", "train.batch_tokens=4096"):
-        assert {BatchSettings.of(configure(size, layout)) for layout in layouts} == {BatchSettings.of(configure(size))}
+def trained_steps(corpus, *overrides):
+    """For each step of an epoch, the samples that reach any micro-batch of any rank."""
+    config = resolved(*overrides)
+    batcher = Batcher(config.collator, 0, config.topology.dp, config.topology.cp)
+    steps = epoch_steps(corpus, config.batches, 1)
+    passes = ([batcher.passes(step, rank, cp_rank=0) for rank in range(batcher.dp)] for step in steps)
+    return [sorted(at for rank in step for [batch] in rank for at in batch.sample_ids) for step in passes]
+
+
+@pytest.mark.parametrize("size", ["train.batch_size=50", "train.batch_tokens=4096"])
+@pytest.mark.parametrize(
+    "layout", ["collator=bshd", "collator=packed", "collator.max_tokens=300", "parallel.cp=3", "parallel.dp=2"]
+)
+def test_steps_do_not_depend_on_the_layout(corpus, size, layout):
+    expected = trained_steps(corpus, size)
+    assert trained_steps(corpus, size, layout) == expected and len(expected) > 5
+
+
+def test_row_tokens_gives_any_collator_the_steps_of_packed(corpus):
     short = ["train.batch_tokens=1024", "dataset.max_length=256"]
-    packed = configure(*short, "collator=packed", "collator.max_tokens=256")
-    assert BatchSettings.of(packed) == BatchSettings.of(configure(*short, "train.row_tokens=256"))
+    packed = trained_steps(corpus, *short, "collator=packed", "collator.max_tokens=256")
+    assert packed == trained_steps(corpus, *short, "train.row_tokens=256") != trained_steps(corpus, *short)
 
 
 @pytest.mark.parametrize("cp", [1, 3])
@@ -73,12 +89,12 @@ def test_a_large_epoch_goes_window_by_window_and_resumes_after_any_step(monkeypa
     monkeypatch.setattr(sampler, "_WHOLE_EPOCH", 50)
     monkeypatch.setattr(sampler, "_WINDOW", 30)
     data = load(ORDERS, max_records=100)
-    count = count_steps(data.train, settings, TrainConfig(epochs=2))
-    steps = list(itertools.islice(all_steps(data, settings), count))
+    count = count_steps(data.train, settings, RunLength(epochs=2))
+    steps = list(itertools.islice(all_steps(data.train, settings), count))
     assert sorted(record for step in steps for record in step.records) == sorted([*range(100)] * 2)
     assert settings.tokens or [len(step.records) for step in steps] == ([7] * 14 + [2]) * 2
     for taken, step in enumerate(steps, start=1):
-        assert list(itertools.islice(all_steps(data, settings, step.after), count - taken)) == steps[taken:]
+        assert list(itertools.islice(all_steps(data.train, settings, step.after), count - taken)) == steps[taken:]
 
 
 def test_dynamic_batches_fill_a_padded_budget_with_a_multiple_of_rows(tmp_path):

@@ -12,21 +12,22 @@ from transformers import AutoModelForCausalLM
 
 from app.checkpoint.manifest import MANIFEST
 from app.checkpoint.outputs import Outputs
-from app.checkpoint.resume import plan_run
-from app.data.store.token_store import Chunk, open_store
+from app.data.store.chunk import Chunk
+from app.data.store.token_store import open_store
 from app.launch.devices import find_device
-from app.launch.job import identify, prepare_job
+from app.launch.job import fingerprint_job, prepare_job
+from app.launch.run import choose_start
 from app.messages import UserError
 from tests.helpers import (
     ORDERS,
     TEMPLATES,
-    configure,
     exported,
     load,
     metrics,
     pairs,
     read_lines,
     reference_loss,
+    resolved,
     save_tiny,
     tiny_model,
     tiny_tokenizer,
@@ -62,9 +63,9 @@ def stopped(tmp_path, unbroken):
 
 
 def plan(out, *overrides):
-    config = configure(*(word for text in (SETTINGS, *overrides) for word in text.split()))
+    config = resolved(*(word for text in (SETTINGS, *overrides) for word in text.split()))
     job = prepare_job(config)
-    return plan_run(job, identify(job), Outputs(out), find_device(config, 1))
+    return choose_start(job, fingerprint_job(job), Outputs(out), find_device(config.given.train, 1))
 
 
 def without(lines, *keys):
@@ -158,7 +159,7 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(tmp_path, unbroken
     content[len(content) // 2] ^= 1
     path.unlink() if harm == "missing" else path.write_bytes(content if harm == "flipped" else content[:-9])
     found = plan(out, f"model.name_or_path={qwen}")
-    assert found.checkpoint(found.progress.step) == before and f"{newest} is damaged" in capsys.readouterr().err
+    assert found.outputs.checkpoint(found.progress.step) == before and f"{newest} is damaged" in capsys.readouterr().err
     assert newest.with_suffix(".damaged").exists()
 
 
@@ -168,7 +169,7 @@ def test_a_later_format_or_no_whole_checkpoint_is_refused(stopped, qwen):
     with pytest.raises(UserError, match="version 2.*Upgrade"):
         plan(stopped, f"model.name_or_path={qwen}")
     path.write_text("")
-    with pytest.raises(UserError, match="No checkpoint is whole"):
+    with pytest.raises(UserError, match="All checkpoints are damaged"):
         plan(stopped, f"model.name_or_path={qwen}")
 
 
@@ -183,7 +184,7 @@ def test_an_unknown_field_is_named_and_a_missing_one_is_damage(stopped, qwen, ca
 
     del saved["progress"]["position"]["window"]
     path.write_text(json.dumps(saved))
-    with pytest.raises(UserError, match="No checkpoint is whole"):
+    with pytest.raises(UserError, match="All checkpoints are damaged"):
         plan(stopped, f"model.name_or_path={qwen}")
     assert "lacks the field 'window'" in capsys.readouterr().err
 
@@ -212,6 +213,6 @@ def test_version_1_of_the_format(tmp_path, unbroken):
     fields = [f"optimizer/model.norm.weight/{field}" for field in ("step", "exp_avg", "exp_avg_sq")]
     assert {"model/model.norm.weight", *fields, "random/2/cpu"} <= names
 
-    arrays = {"tokens": [5, 6, 7], "mask": [0, 1, 1], "lengths": [3], "sample_counts": [1], "ranks": [0]}
+    arrays = {"tokens": [5, 6, 7], "mask": [0, 1, 1], "lengths": [3], "sample_counts": [1], "split_indices": [0]}
     store = open_store(tmp_path, "key", lambda: [Chunk({name: np.array(array) for name, array in arrays.items()})])
     assert store.digest == "3e31e99481e19a1d12327eaef7dd2b2e66e877ed354c9c6cf0ff0cf25181ef9e"

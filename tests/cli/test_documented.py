@@ -8,13 +8,14 @@ import pytest
 from hydra._internal.utils import get_args_parser
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from app.cli.command import for_hydra
+from app.cli.arguments import flags_last, quoted
+from app.cli.composition import for_hydra
 from app.config.validation.run import validate_training
 from app.conformance.__main__ import build_parser
 from tests.helpers import ORDERS, ROOT, configure, read_lines, run, write_lines
 
 # In a code block or in inline code. Square brackets after the command are a synopsis, not a command.
-_COMMAND = re.compile(r"python -m app\.(\w+)(?!\w| +\[)([^`\n]*)")
+_COMMAND = re.compile(r"(?:python -m app\.|^spanloom )(\w+)(?!\w| +\[)([^`\n]*)", re.M)
 
 
 def commands(page):
@@ -40,6 +41,23 @@ def jobs(overrides):
     return list(itertools.product(*choices))
 
 
+def test_the_code_in_the_manual_is_that_of_the_examples():
+    manual = (ROOT / "docs" / "extending.md").read_text()
+    examples = "".join(path.read_text() for path in (ROOT / "examples").iterdir() if path.is_file())
+    for block in re.findall(r"```(?:python|yaml)\n(.*?)```", manual, re.S):
+        assert all(line.partition("   #")[0] in examples for line in block.splitlines()), block
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for file, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^):]+)\)", page.read_text())):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+                assert anchor in {re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings}, anchor
+
+
 def test_the_commands_are_found():
     assert len(README) >= 3 and len(MANUAL) >= 20 and any("--multirun" in words for _, words in README)
 
@@ -50,7 +68,8 @@ def test_a_command_parses_and_composes(monkeypatch, name, words):
     if name == "conformance":
         assert build_parser().parse_args(words)
         return
-    parsed = get_args_parser().parse_args(for_hydra(words))
+    assert get_args_parser().parse_args(for_hydra(words))
+    parsed = get_args_parser().parse_args(quoted(flags_last(words)))  # with a recipe's file under its own name
     assert parsed.multirun or len(jobs(parsed.overrides)) == 1
     for overrides in jobs(parsed.overrides):
         config = configure(*overrides)

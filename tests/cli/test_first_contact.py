@@ -20,6 +20,7 @@ from tests.helpers import configure, environment, run
         ("preview", "-h", ["app.preview"]),
         ("train", "+recipe=qwen_tdh", ["no recipe qwen_tdh", "qwen_thd."]),
         ("train", "+recipe=qwen_dpo objective=sft dataset.path=x", ["objective=dpo"]),
+        ("train", "--learning_rate 2e-5", ["no flag --learning_rate", "optimizer.lr?"]),
         ("prepare", "train.epochs=0 dataset.split=train[:10%]", ["train.epochs is 0"]),
     ],
 )
@@ -27,7 +28,7 @@ def test_help_and_mistakes_do_not_import_torch(tmp_path, command, arguments, sai
     words = [sys.executable, "-X", "importtime", "-m", f"app.{command}", *arguments.split()]
     result = subprocess.run(words, cwd=tmp_path, env=environment(), capture_output=True, text=True)
     assert all(text in result.stdout + result.stderr for text in said) and "Traceback" not in result.stderr
-    assert result.returncode == (not arguments.startswith("-")) and " hydra\n" in result.stderr
+    assert result.returncode == (arguments not in ("-h", "--help")) and " hydra\n" in result.stderr
     assert not any(f" {library}\n" in result.stderr for library in ("torch", "transformers", "matplotlib"))
 
 
@@ -35,11 +36,11 @@ def test_help_and_mistakes_do_not_import_torch(tmp_path, command, arguments, sai
     "value", ["train[:10%]", "train[128:]", "~/my data.jsonl", "données/é.csv", "a=b", "it's", "{{ a, b }}", "x\\", ";"]
 )
 def test_a_value_needs_no_quotes(value):
-    assert configure(*quoted([f"dataset.path={value}"])).dataset.path == value
+    assert configure(f"dataset.path={value}").dataset.path == value
 
 
 def test_lists_and_sweeps_keep_their_commas():
-    assert configure(*quoted(["model.add_tokens=[<|a|>,b]"])).model.add_tokens == ["<|a|>", "b"]
+    assert configure("model.add_tokens=[<|a|>,b]").model.add_tokens == ["<|a|>", "b"]
     assert quoted(["-m", "dataset.eval_split=train[:1%],null"])[1] == "dataset.eval_split='train[:1%]',null"
     untouched = ["--multirun", "optimizer.lr=interval(0,1)", "dataset.split='train[1:]'", "~a.b", "--config-path=/é"]
     assert quoted(untouched) == untouched
@@ -58,7 +59,7 @@ def test_a_flag_may_stand_anywhere(flag, place):
 def test_a_misspelt_name_gets_the_right_one():
     with pytest.raises(UserError, match="no key train.epoch. Did you mean train.epochs"):
         require_known(["train.epoch=2"])
-    with pytest.raises(UserError, match="no dataset chats. Known are alpaca, chat"):
+    with pytest.raises(UserError, match="no dataset chats. The choices are alpaca, chat"):
         require_known(["dataset=chat,chats"])
     require_known(["collator=thd,bshd", "dataset.blend.a.weight=2", "optimizer.betas.0=0.5", "hydra.run.dir=x", "-m"])
     assert register(["recipe=qwen_thd"]) == ["+recipe=qwen_thd"]

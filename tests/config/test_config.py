@@ -1,13 +1,14 @@
+import functools
+import operator
 import re
-from dataclasses import fields, is_dataclass
 
 import pytest
-from hydra.core.config_store import ConfigStore
-from hydra.errors import ConfigCompositionException
+from omegaconf import OmegaConf
 
-from app.cli.catalogue import CONF, RECIPES
-from app.config import Config, Layout, OptimizerConfig, Precision, Schedule
-from app.launch.devices import fit_to_devices
+from app.cli.catalogue import CONF, RECIPES, defaults
+from app.config import Layout, OptimizerConfig, Precision, Schedule, suggestions
+from app.config.resolved import resolve
+from app.config.topology import Hardware
 from app.messages import UserError
 from app.training.optimizer import learning_rate
 from tests.helpers import ROOT, configure
@@ -29,12 +30,53 @@ def test_the_command_line_beats_a_recipe():
     assert config.dataset.eval_split is None
 
 
-def test_a_misspelt_key_is_an_error():
-    ConfigStore.instance().store(group="recipe", name="typo", node={"train": {"max_step": 3}}, package="_global_")
-    with pytest.raises(ConfigCompositionException, match="max_step"):
-        configure("+recipe=typo")
-    with pytest.raises(UserError, match="Did you mean max_steps"):
-        configure("+train.max_step=3")
+@pytest.mark.parametrize(
+    ("key", "advice"),
+    [
+        ("train.max_step", "Did you mean train.max_steps?"),
+        ("optimizer.learning_rate", "Did you mean optimizer.lr?"),
+        ("learning_rate", "Did you mean optimizer.lr?"),
+        ("train.lr", "Did you mean optimizer.lr?"),
+        ("train.num_train_epochs", "Did you mean train.epochs?"),
+        ("train.gradient_checkpointing", "Did you mean train.activation_checkpointing?"),
+        ("lora.r", "Did you mean lora.rank?"),
+        ("dataset.max_lenght", "Did you mean dataset.max_length?"),
+        ("train.gradient_accumulation_steps", "train.batch_size is the records in a step"),
+        ("optimizer.nesterov", "docs/configuration.md lists the keys."),
+    ],
+)
+def test_a_wrong_key_gets_advice_wherever_it_is_written(tmp_path, key, advice):
+    OmegaConf.save(OmegaConf.from_dotlist([f"{key}=3"]), tmp_path / "recipe.yaml")
+    for override in (f"{key}=3", f"+{key}=3", f"+recipe={tmp_path}/recipe.yaml"):
+        with pytest.raises(UserError, match=re.escape(f"There is no key {key}. {advice}")):
+            configure(override)
+
+
+def test_every_key_that_is_suggested_exists():
+    assert set(suggestions._SAME_AS) <= set(suggestions.schema_keys())
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.precision=fp8", "train.precision is 'fp8'. It must be one of: auto, fp32, bf16."),
+        ("train.epochs=two", "train.epochs is 'two'. It must be a whole number."),
+        ("train.epochs=null", "train.epochs is null. It must be a whole number."),
+        ("lora.targets=q_proj", "lora.targets is 'q_proj'. It must be a list, as in [a,b]"),
+        ("+dataset.eval_sets.a.overlong=cut", "dataset.eval_sets.a.overlong is 'cut'. It must be one of: drop,"),
+        ("model=Qwen/Qwen3-0.6B", "write model.name_or_path=Qwen/Qwen3-0.6B"),
+    ],
+)
+def test_a_wrong_value_gets_one_line_that_says_what_is_right(override, message):
+    with pytest.raises(UserError, match=re.escape(message)) as error:
+        configure(override)
+    assert "\n" not in str(error.value)
+
+
+def test_values_take_their_keys_types():
+    config = configure("optimizer.lr=1", "dataset.path=2024", "train.shuffle=no", "optimizer.betas=[0,0.5]")
+    assert repr((config.optimizer.lr, config.dataset.path, config.train.shuffle)) == "(1.0, '2024', False)"
+    assert repr(config.optimizer.betas) == "[0.0, 0.5]"
 
 
 @pytest.mark.parametrize(
@@ -73,11 +115,11 @@ def test_impossible_values_are_refused(override):
 
 
 def test_degrees_and_precision_follow_the_devices():
-    on_gpus, on_cpu = (fit_to_devices(configure("parallel.cp=2"), gpus, bf16=gpus > 0) for gpus in (8, 0))
-    assert (on_gpus.parallel.dp, on_gpus.train.precision) == (4, Precision.bf16)
-    assert (on_cpu.parallel.dp, on_cpu.train.precision) == (1, Precision.fp32)
+    on_gpus, on_cpu = (resolve(configure("parallel.cp=2"), Hardware(gpus, bf16=gpus > 0)) for gpus in (8, 0))
+    assert (on_gpus.topology.dp, on_gpus.model.precision) == (4, Precision.bf16)
+    assert (on_cpu.topology.dp, on_cpu.model.precision) == (1, Precision.fp32)
     with pytest.raises(UserError, match="needs 8 GPUs; there are 4. Add parallel.dp=2"):
-        fit_to_devices(configure("parallel.cp=2", "parallel.dp=4"), 4, bf16=True)
+        resolve(configure("parallel.cp=2", "parallel.dp=4"), Hardware(4, bf16=True))
 
 
 @pytest.mark.parametrize(
@@ -93,12 +135,21 @@ def test_schedules(schedule, floor, expected):
     assert [learning_rate(step, 5, config) for step in range(1, 6)] == pytest.approx(expected)
 
 
-def keys(section, prefix=""):
-    for field in fields(section):
-        yield from keys(field.type, f"{prefix}{field.name}.") if is_dataclass(field.type) else [prefix + field.name]
+def documented_keys():
+    """Each key's default and meaning, from the manual's tables."""
+    manual = (ROOT / "docs" / "configuration.md").read_text().partition("## Keys")[2]
+    rows = re.findall(r"^\| `(\S+)` \| (.*?) \|(.*)\|$", manual, re.M)
+    return {key: (default, meaning) for key, default, meaning in rows}
 
 
-def test_the_manual_lists_every_key():
-    manual = (ROOT / "docs" / "configuration.md").read_text()
-    listed = set(re.findall(r"`([\w.]+)`", "".join(re.findall(r"^\| (`.*?) \|", manual, re.M))))
-    assert set(keys(Config)) - listed == set()
+def test_the_manual_lists_exactly_the_schemas_keys():
+    assert sorted(documented_keys()) == sorted(suggestions.schema_keys())
+
+
+def test_the_manual_gives_each_keys_default_and_its_meaning():
+    """The defaults are the schema's, before any group's file."""
+    schema = OmegaConf.to_container(defaults())
+    for key, (default, meaning) in documented_keys().items():
+        documented = OmegaConf.to_container(OmegaConf.create(f"value: {default.strip('`')}"))["value"]
+        assert documented == functools.reduce(operator.getitem, key.split("."), schema), key
+        assert len(meaning.split()) >= 3, key

@@ -8,8 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from app.batching.sampler import BatchSettings, Position, all_steps
+from app.batching.sampler import Position, all_steps
 from app.config import DatasetConfig, DatasetKind, Overlong
+from app.config.batches import BatchSettings
+from app.config.sources import DataSources
 from app.data.prepare import prepare_data
 from app.data.row_tokenizer import RowTokenizer
 from app.data.sources import files
@@ -41,7 +43,7 @@ def shards(tmp_path, monkeypatch):
 
 def take(data, settings, count, start=None):
     """Each step's samples, and the position after it as a checkpoint gives that back."""
-    steps = itertools.islice(all_steps(data, settings, start), count)
+    steps = itertools.islice(all_steps(data.train, settings, start), count)
     return [(pairs(s.corpus, s.samples), Position(**json.loads(json.dumps(asdict(s.after))))) for s in steps]
 
 
@@ -91,7 +93,7 @@ def test_a_blend_of_text_and_chat_keeps_its_weights_and_resumes(shards):
         "web": {"path": str(shards / "a.jsonl"), "kind": "text", "weight": 3},
         "chat": {"path": str(ORDERS), "weight": 1},
     }
-    data = prepare_data(DatasetConfig(blend=blend, streaming=True, shuffle_buffer=8), tiny_tokenizer())
+    data = prepare_data(DataSources.of(DatasetConfig(blend=blend, streaming=True, shuffle_buffer=8)), tiny_tokenizer())
     steps = take(data, BatchSettings(records=4), 10)
     assert sum(labels[1] == -100 for samples, _ in steps for _, labels in samples) == 10
     assert take(data, BatchSettings(records=4), 5, steps[4][1]) == steps[5:]
@@ -126,7 +128,7 @@ def test_a_missing_shard_is_an_error_unless_skipping_is_asked_for(tmp_path, caps
         take(strict, BatchSettings(), 9)
     with pytest.raises(UserError, match="part-1-of-3.jsonl.*dataset.skip_missing_shards=true"):
         load(tmp_path, **TEXT, **STREAM)
-    steps = list(itertools.islice(all_steps(lenient, BatchSettings()), 6))
+    steps = list(itertools.islice(all_steps(lenient.train, BatchSettings()), 6))
     assert any("MISSING_SHARD" in step.corpus.parts[0].store.issue_counts.counts for step in steps)
     relisted = load(tmp_path, skip_missing_shards=True, **TEXT, **STREAM)
     assert (
@@ -134,6 +136,22 @@ def test_a_missing_shard_is_an_error_unless_skipping_is_asked_for(tmp_path, caps
     )
 
 
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("rule", ["scor != 0", "scor > 0", "score > 0 or scor > 0"])
+def test_a_filter_on_a_column_that_does_not_exist_is_refused(tmp_path, streaming, rule):
+    path = write_lines(tmp_path / "d.jsonl", [{"text": "a b", "score": 1}] * 30)
+    with pytest.raises(UserError, match="names the column `scor`"):
+        load(path, filter=rule, **TEXT, **STREAM if streaming else {})
+
+
+def test_a_streams_filter_may_name_a_column_that_only_later_rows_have(tmp_path, monkeypatch):
+    path = write_lines(tmp_path / "d.jsonl", [{"text": "a b"}] * 30 + [{"text": "c d", "spam": True}])
+    assert len(list(load(path, filter="spam != true", **TEXT, **STREAM).records())) == 30
+    monkeypatch.setattr("app.data.sources.selection.SEARCHED_ROWS", 20)
+    with pytest.raises(UserError, match="none of the stream's first 20 records"):
+        load(path, filter="spam != true", **TEXT, **STREAM)
+
+
 def test_a_stream_that_gives_nothing_ends_with_the_cause(tmp_path):
-    with pytest.raises(UserError, match="gave no record.\n.*nothing to supervise"):
+    with pytest.raises(UserError, match="gave no record.\n.*no tokens to train on"):
         load(write_lines(tmp_path / "d.jsonl", [{"text": ""}]), **TEXT, **STREAM)

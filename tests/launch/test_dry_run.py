@@ -31,7 +31,7 @@ def test_the_manual_has_the_estimates_as_they_are():
 @pytest.mark.parametrize("cp", [1, 2, 8])
 def test_the_tables_load_is_the_mean_of_a_real_plans(cp):
     batcher = Batcher(CollatorConfig(), 0, 1, cp)
-    batch = batcher.collate([Sample(np.zeros(4096, np.int32), np.arange(4096) > 0)], folded=False)
+    batch = batcher.collate([Sample(np.zeros(4096, np.int32), np.arange(4096) > 0)], share_prefixes=False)
     loads = [RankLoad.of([[batcher.shard(batch, rank)]]) for rank in range(cp)]
     for name, value in vars(layouts.one_document(4096, cp)).items():
         assert value == pytest.approx(sum(getattr(load, name) for load in loads) / cp, rel=0.2), name

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from app.config import ParallelConfig
+from app.config.resolved import resolve
+from app.config.topology import Hardware
 from app.launch.cluster import ClusterEnv, locate
-from app.launch.devices import fit_to_devices
 from app.messages import UserError
 from tests.helpers import command, configure, environment, exported, metrics, train
 
@@ -103,7 +104,7 @@ def test_a_process_finds_its_place(settings, variables, expected):
         ("parallel.machines=2 parallel.machine_rank=0", {}, "parallel.address="),
         ("parallel.address=a:b", {}, "HOST:PORT"),
         ("parallel.machines=2 parallel.machine_rank=0 parallel.address=a parallel.dp=1", {}, "parallel.dp=2"),
-        ("parallel.cp=8", TORCHRUN, "CP group stays inside a machine"),
+        ("parallel.cp=8", TORCHRUN, "CP group cannot span nodes"),
         ("parallel.dp=2", TORCHRUN, "parallel.dp=8"),
         ("parallel.machines=4", TORCHRUN, "parallel.machines=null"),
     ],
@@ -111,4 +112,5 @@ def test_a_process_finds_its_place(settings, variables, expected):
 def test_a_layout_that_does_not_fit_the_machines_is_refused(overrides, variables, message):
     config = configure(*overrides.split())
     with pytest.raises(UserError, match=message):
-        fit_to_devices(config, 0, False, locate(config.parallel, variables))
+        cluster = locate(config.parallel, variables)
+        resolve(config, Hardware(nodes=cluster.nodes, started_ranks=cluster.local_ranks or None))

@@ -7,9 +7,11 @@ import pytest
 from omegaconf import OmegaConf
 
 from app.batching.batcher import Batcher
-from app.batching.sampler import BatchSettings, epoch_steps
-from app.launch.devices import Device, find_device, fit_to_devices
-from app.launch.job import model_shape, prepare_job
+from app.batching.sampler import epoch_steps
+from app.config.resolved import resolve
+from app.config.topology import Hardware
+from app.launch.devices import Device, find_device
+from app.launch.job import prepare_job
 from app.launch.planner import plan_execution
 from benchmarks.models import SHAPES, config_of, word_tokenizer
 from benchmarks.workloads import REASONING_TEMPLATE, agent_episode, chat, tool_request, words
@@ -36,9 +38,9 @@ def plan(tmp_path_factory):
         (model or config_of(SHAPES["Qwen3-0.6B"])).save_pretrained(folder)
         settings = f"""model.name_or_path={folder} dataset=chat dataset.path={folder / records}.jsonl
             dataset.chat_template={folder}/template.jinja dataset.max_length=16384 {overrides}"""
-        job = prepare_job(fit_to_devices(configure(*settings.split()), gpus=0, bf16=device == "cuda"))
-        batches = BatchSettings.of(job.config)
-        execution = plan_execution(job.config, job.data, model_shape(job), Device(device, gib * 2**30), batches, steps)
+        job = prepare_job(resolve(configure(*settings.split()), Hardware(bf16=device == "cuda")))
+        batches = job.config.batches
+        execution = plan_execution(job, Device(device, gib * 2**30), batches, steps)
         return execution, job, batches
 
     return choose
@@ -46,8 +48,8 @@ def plan(tmp_path_factory):
 
 def repetition(execution, job, batches):
     """The tokens in the micro-batches of the first step, over the nodes of its samples' prefix tree."""
-    config, corpus = execution.applied_to(job.config), job.data.train
-    batcher, step = Batcher(config.collator, 0, cp=config.parallel.cp), next(epoch_steps(corpus, batches, 1))
+    config, corpus = job.config.with_execution(execution), job.data.train
+    batcher, step = Batcher(config.collator, 0, cp=config.topology.cp), next(epoch_steps(corpus, batches, 1))
     computed = sum(batch.input_ids.size for [batch] in batcher.batches(step, batcher.assign(step), 0))
     nodes = {}
     for input_ids, _ in pairs(corpus, step.samples):
@@ -107,7 +109,7 @@ def test_the_budget_stays_within_longropes_original_context(plan):
 
 def test_device_memory_stands_for_a_card_that_is_not_here():
     config = configure("train.dry_run=true", "train.precision=bf16", "train.device_memory=24")
-    assert find_device(config, machines=1) == Device("cuda", 24 * 2**30)
+    assert find_device(config.train, ranks_per_node=1) == Device("cuda", 24 * 2**30)
 
 
 def test_a_run_says_its_choice_in_one_line_and_saves_it(tmp_path, qwen, capsys):

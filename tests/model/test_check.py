@@ -1,24 +1,24 @@
-"""Models that Spanloom's route would get wrong are refused, and the way out that is named works."""
+"""Models that Spanloom's forward pass would get wrong are refused, and the workaround that is named works."""
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from app.batching.sampler import BatchSettings
 from app.config import ModelConfig
+from app.config.batches import BatchSettings
+from app.launch.job import check_model
 from app.messages import UserError
 from app.model.loading import load_config, load_model, load_tokenizer
-from app.model.support import check_support
-from app.parallel.mesh import Mesh
-from app.training.engine import Engine
+from app.model.support import require_embeddings
 from tests.helpers import (
     HYBRID,
     ORDERS,
     VOCAB,
-    configure,
+    engine_on_one_rank,
     load,
     pairs,
     reference_loss,
+    resolved,
     tiny_config,
     tiny_model,
     whole_step,
@@ -34,10 +34,9 @@ EXPERTS = {
 
 
 def assert_trains_as_stock(build, *overrides, tolerance=1e-5):
-    config, data = configure(*overrides), load(ORDERS, max_records=4)
-    model, stock = build().eval(), build().eval()
-    check_support(model.config, config, data.longest, data.largest_id)
-    engine = Engine(model, config, Mesh(torch.device("cpu")), data.pad_id)
+    data, model, stock = load(ORDERS, max_records=4), build().eval(), build().eval()
+    check_model(resolved(*overrides), model.config, data.longest)
+    engine = engine_on_one_rank(model, *overrides, pad_id=data.pad_id)
     engine.check(data.train, data.longest)
     model.eval()
     loss = whole_step(engine, data.train, BatchSettings())["loss"]
@@ -76,9 +75,9 @@ def test_bf16_compute_keeps_fp32_gradients_close_to_fp32s(collator):
     ("build", "cause"),
     [
         (lambda: tiny_model("lfm2", **HYBRID), "conv layers"),
-        (lambda: plain("bloom"), "check at start failed"),
-        (lambda: plain("falcon"), "check at start failed"),
-        (lambda: plain("mamba"), "check at start failed|layers"),
+        (lambda: plain("bloom"), "start-up check failed"),
+        (lambda: plain("falcon"), "start-up check failed"),
+        (lambda: plain("mamba"), "start-up check failed|layers"),
     ],
 )
 def test_a_model_that_would_mix_documents_is_refused_and_trains_under_bshd(build, cause):
@@ -89,8 +88,8 @@ def test_a_model_that_would_mix_documents_is_refused_and_trains_under_bshd(build
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_leak_that_the_config_hides_is_found(monkeypatch, precision):
-    monkeypatch.setattr("app.model.support._PLANNED_LAYERS", {"conv", "full_attention"})
-    with pytest.raises(UserError, match="check at start failed.*collator=bshd"):
+    monkeypatch.setattr("app.model.traits._ATTENTION_LAYERS", {"conv", "full_attention"})
+    with pytest.raises(UserError, match="start-up check failed.*collator=bshd"):
         assert_trains_as_stock(lambda: tiny_model("lfm2", **HYBRID), f"train.precision={precision}")
 
 
@@ -126,13 +125,13 @@ def test_a_window_longer_than_the_probe_is_never_ignored():
 
 def test_limits_that_the_config_shows():
     dynamic = tiny_config("llama", max_position_embeddings=64, rope_parameters={"rope_type": "dynamic", "factor": 2.0})
-    check_support(dynamic, configure(), longest=64, largest_id=0)
+    check_model(resolved(), dynamic, longest=64)
     with pytest.raises(UserError, match="dynamic RoPE.*dataset.max_length=64"):
-        check_support(dynamic, configure(), longest=65, largest_id=0)
+        check_model(resolved(), dynamic, longest=65)
     with pytest.raises(UserError, match="only 512 embeddings"):
-        check_support(dynamic, configure(), longest=9, largest_id=VOCAB)
+        require_embeddings(dynamic, largest_id=VOCAB)
     with pytest.raises(UserError, match="dataset.max_length=1024"):
-        check_support(AutoConfig.for_model("gpt2"), configure(), longest=2000, largest_id=0)
+        check_model(resolved(), AutoConfig.for_model("gpt2"), longest=2000)
 
 
 def test_a_folder_with_only_a_config_needs_random_init_and_a_tokenizer(tmp_path):

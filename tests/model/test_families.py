@@ -7,11 +7,14 @@ import torch
 from safetensors import safe_open
 
 from app.checkpoint import export
+from app.config.resolved import resolve
 from app.model.vocabulary import NewTokens
 from app.parallel.mesh import Mesh
-from app.training.engine import Engine
+from app.training.build import build_engine
 from tests.helpers import ROOT, exported, tiny_tokenizer
 from tests.training.cases import Bench
+
+pytestmark = pytest.mark.long
 
 # Each column's ranks and settings. The records have common prefixes.
 COLUMNS = {
@@ -29,6 +32,15 @@ CELLS = {
     for column, cell in zip(COLUMNS, re.findall(r"\w+", row), strict=True)
 }
 
+# Why each family that has a "no" is refused, and what the message must advise.
+REFUSALS = {
+    "falcon": "start-up check failed.*Add collator=bshd parallel.cp=1",
+    "bloom": "start-up check failed.*Add collator=bshd parallel.cp=1",
+    "lfm2": "has conv layers.*Add collator=bshd parallel.cp=1",
+    "llama/dynamic": "dynamic RoPE.*Add dataset.max_length=64",
+    "phi3/longrope": "longrope RoPE.*Add dataset.max_length=64",
+}
+
 
 @pytest.fixture(scope="module")
 def bench(tmp_path_factory):
@@ -44,7 +56,9 @@ def test_a_cell(bench, family, column):
     case = f"{family}-{column}"
     for result in bench.results(COLUMNS[column][0], case):
         assert CELLS[family, column] == ("no" if isinstance(result, str) else "yes"), result
-        if not isinstance(result, str):
+        if isinstance(result, str):
+            assert re.search(REFUSALS[family], result)
+        else:
             loss, _, _, gradients = result
             expected_loss, expected, _ = bench.reference(case, adapted=tuple(gradients))
             found, wanted = (torch.cat([each[name].flatten() for name in expected]) for each in (gradients, expected))
@@ -55,8 +69,8 @@ def test_a_cell(bench, family, column):
 def test_an_export_in_several_files_has_the_tensors_that_transformers_would_save(tmp_path, monkeypatch, bench, family):
     monkeypatch.setattr(export, "_FILE_BYTES", 1)
     config, _ = bench.prepared(f"{family}-bshd")
-    engine = Engine.load(config, Mesh(torch.device("cpu")), 0, NewTokens())
-    export.Exporter(engine, config.model, tiny_tokenizer(), []).whole(tmp_path)
+    engine = build_engine(resolve(config), Mesh(torch.device("cpu")), 0, NewTokens())
+    export.Exporter(engine.loss_model, engine.mesh, config.model, tiny_tokenizer(), []).whole(tmp_path)
 
     def names(folder):
         return sorted(name for path in folder.glob("*.safetensors") for name in list(safe_open(path, "pt").keys()))

@@ -9,16 +9,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from app.launch.job import prepare_job
 from app.messages import UserError
-from app.model.build import trained_tokens
 from tests.helpers import (
     VOCAB,
     chat,
-    configure,
     exported,
     load,
     metrics,
     pairs,
     reference_loss,
+    resolved,
     save_tiny,
     tiny_tokenizer,
     train,
@@ -99,13 +98,13 @@ def test_which_tokens_are_added_and_which_train(tmp_path, own, overrides, added,
     (tmp_path / "new").write_text(TEMPLATE)
     (tmp_path / "textual").write_text(TEMPLATE.replace("<|over|>", "<|im_end|>"))
     overrides = overrides.format(new=tmp_path / "new", textual=tmp_path / "textual").split()
-    config = configure(f"model.name_or_path={tmp_path / 'model'}", "lora.rank=2", "dataset.max_records=2", *overrides)
+    config = resolved(f"model.name_or_path={tmp_path / 'model'}", "lora.rank=2", "dataset.max_records=2", *overrides)
     job = prepare_job(config)
     assert job.tokenizer.convert_ids_to_tokens(list(job.tokens.added)) == added and job.tokens.size(VOCAB) == VOCAB
-    found = job.tokenizer.convert_ids_to_tokens(list(trained_tokens(config, job.tokens)))
+    found = job.tokenizer.convert_ids_to_tokens(list(job.tokens.trained_beside(config.model.lora)))
     assert set(found) >= set(trained) and bool(found) == bool(trained)
 
 
 def test_an_unknown_target_is_refused_before_the_weights_load(qwen):
     with pytest.raises(UserError, match="no linear layer query.*q_proj"):
-        prepare_job(configure(f"model.name_or_path={qwen}", "lora.rank=2", "lora.targets=[query]"))
+        prepare_job(resolved(f"model.name_or_path={qwen}", "lora.rank=2", "lora.targets=[query]"))

@@ -1,4 +1,4 @@
-"""A mixture's balancing loss, and its recipe."""
+"""An MoE's auxiliary loss, and its recipe."""
 
 import numpy as np
 import pyarrow as pa
@@ -7,20 +7,19 @@ import pytest
 import torch
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
-from app.batching.sampler import BatchSettings
+from app.config.batches import BatchSettings
 from app.launch.job import prepare_job
 from app.messages import UserError
-from app.parallel.mesh import Mesh
-from app.training.engine import Engine
 from tests.helpers import (
     ORDERS,
-    configure,
+    engine_on_one_rank,
     exported,
     load,
     metrics,
     pairs,
     read_lines,
     reference_loss,
+    resolved,
     save_tiny,
     tiny_model,
     tiny_tokenizer,
@@ -40,7 +39,7 @@ from tests.helpers import (
 )
 def test_the_balancing_loss_is_transformers_own_over_the_real_tokens(layout):
     data, model, stock = load(ORDERS, max_records=4), tiny_model("qwen3_moe"), tiny_model("qwen3_moe")
-    engine = Engine(model, configure("objective.balance_weight=0.5", *layout.split()), Mesh(torch.device("cpu")), 0)
+    engine = engine_on_one_rank(model, "objective.balance_weight=0.5", *layout.split())
     values = whole_step(engine, data.train, BatchSettings())
 
     samples = pairs(data.train)
@@ -57,7 +56,7 @@ def test_the_balancing_loss_is_transformers_own_over_the_real_tokens(layout):
 
 def test_a_dense_model_has_nothing_to_balance(qwen):
     with pytest.raises(UserError, match="objective.balance_weight=0"):
-        prepare_job(configure(f"model.name_or_path={qwen}", "objective.balance_weight=0.01"))
+        prepare_job(resolved(f"model.name_or_path={qwen}", "objective.balance_weight=0.01"))
 
 
 def test_the_recipe_trains_a_tiny_mixture_on_a_stand_in_for_the_hub_set(tmp_path, capsys):

@@ -6,14 +6,14 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from app.batching.sampler import BatchSettings, epoch_steps
+from app.batching.sampler import epoch_steps
 from app.config import OptimizerConfig
+from app.config.batches import BatchSettings
 from app.model import head, matmul
 from app.model.precision import WorkingWeights
-from app.parallel.mesh import Mesh
-from app.training.engine import Engine
-from app.training.optimizer import build_optimizer, clip, update
-from tests.helpers import ORDERS, configure, load, pairs, reference_loss, tiny_model, whole_step
+from app.parallel.grad_norm import clip
+from app.training.optimizer import build_optimizer, update
+from tests.helpers import ORDERS, engine_on_one_rank, load, pairs, reference_loss, tiny_model, whole_step
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -31,10 +31,6 @@ def test_onednn_linear_matches_fp64(monkeypatch, bias):
         assert (one - other).norm() / other.norm() < 1e-6
 
 
-def engine_for(model, *overrides):
-    return Engine(model, configure(*overrides), Mesh(torch.device("cpu")), 0)
-
-
 class Operators(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -48,7 +44,7 @@ class Operators(TorchDispatchMode):
 def test_a_step_reads_from_the_device_only_once(monkeypatch):
     """On a GPU, each such operation would make the host wait."""
     data, model = load(ORDERS, max_records=4), tiny_model("qwen3")
-    engine, optimizer = engine_for(model), build_optimizer(model, OptimizerConfig())
+    engine, optimizer = engine_on_one_rank(model), build_optimizer(model, OptimizerConfig())
     [work] = engine.prefetched(epoch_steps(data.train, BatchSettings(), 1))
     lists, tolist = [], torch.Tensor.tolist
     monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: lists.append(tensor) or tolist(tensor))
@@ -61,7 +57,7 @@ def test_a_step_reads_from_the_device_only_once(monkeypatch):
 
 def test_bf16_casts_each_weight_once_in_a_step_and_sums_in_fp32():
     data, model = load(ORDERS, max_records=8), tiny_model("qwen3_moe")
-    engine = engine_for(model, "train.precision=bf16", "collator.max_tokens=100")
+    engine = engine_on_one_rank(model, "train.precision=bf16", "collator.max_tokens=100")
     masters = {parameter.data_ptr(): name for name, parameter in model.named_parameters()}
     streams = []
     model.model.layers[1].register_forward_hook(lambda _, __, output: streams.append(output.dtype))
@@ -94,7 +90,7 @@ def test_right_padding_reaches_sdpa_without_a_mask_or_cudnn(side, masked):
     model = tiny_model("qwen3")
     model.set_attn_implementation("sdpa")
     torch.backends.cuda.enable_cudnn_sdp(True)
-    engine = engine_for(model, "collator=bshd", f"collator.padding_side={side}")
+    engine = engine_on_one_rank(model, "collator=bshd", f"collator.padding_side={side}")
     with Operators() as operators:
         whole_step(engine, load(ORDERS, max_records=4).train, BatchSettings())
     masks = {kwargs.get("attn_mask") is not None for func, _, kwargs in operators.seen if "flash" in func.__name__}
@@ -103,7 +99,7 @@ def test_right_padding_reaches_sdpa_without_a_mask_or_cudnn(side, masked):
 
 def test_padding_past_a_models_positions_does_not_change_the_step():
     data, model, stock = load(ORDERS, max_records=4), *(tiny_model("gpt2", n_positions=200) for _ in range(2))
-    engine = engine_for(model, "collator=bshd", "collator.pad_to_multiple=256")
+    engine = engine_on_one_rank(model, "collator=bshd", "collator.pad_to_multiple=256")
     expected = reference_loss(stock, pairs(data.train)).item()
     assert whole_step(engine, data.train, BatchSettings())["loss"] == pytest.approx(expected, rel=1e-5)
 
@@ -111,7 +107,7 @@ def test_padding_past_a_models_positions_does_not_change_the_step():
 def compiled_gradients(model, *overrides):
     """Four steps of other lengths each, of which only the first may compile."""
     torch.compiler.reset()
-    data, engine = load(ORDERS, max_records=12), engine_for(model, "train.compile=true", *overrides)
+    data, engine = load(ORDERS, max_records=12), engine_on_one_rank(model, "train.compile=true", *overrides)
     for number, work in enumerate(engine.prefetched(epoch_steps(data.train, BatchSettings(records=3), 1))):
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
             engine.backward(replace(work, counts=[data.train.supervised.sum()]))

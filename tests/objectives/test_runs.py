@@ -8,12 +8,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from app.batching.sampler import BatchSettings, all_steps
+from app.batching.sampler import all_steps
 from app.config import DatasetKind
+from app.config.batches import BatchSettings
+from app.config.resolved import resolve
 from app.config.validation.run import validate_training
 from app.launch.job import prepare_job
 from app.messages import UserError
-from app.model.loading import load_data
 from tests.helpers import (
     ORDERS,
     configure,
@@ -55,10 +56,10 @@ def test_dpo_keeps_the_original_weights_as_its_reference(tmp_path, preferences, 
         train.batch_size=2 train.shuffle=false""",
     )
     train(out, settings, "train.max_steps=2 parallel.cp=2 parallel.shard=true")
-    assert capfd.readouterr().out.count("The reference's log-probabilities took") == 2
+    assert capfd.readouterr().out.count("The reference model's log-probabilities took") == 2
     # The third step's pairs were not reached before, and the held-out ones are known.
     train(out, settings, "train.max_steps=4 collator=bshd")
-    assert capfd.readouterr().out.count("The reference's log-probabilities took") == 1
+    assert capfd.readouterr().out.count("The reference model's log-probabilities took") == 1
     steps, evaluations = metrics(out)
     assert (steps[0]["loss"], evaluations[0]["eval_loss"]) == pytest.approx([math.log(2)] * 2, abs=1e-7)
 
@@ -93,7 +94,7 @@ def test_what_cannot_train_is_refused_at_the_start(tmp_path, qwen, overrides, me
     path = write_lines(tmp_path / "d.jsonl", [{"prompt": "Q", "chosen": "z" * 60, "rejected": "j" * 60}])
     with pytest.raises(UserError, match=mend):
         validate_training(config := configure(*overrides.split(), f"model.name_or_path={qwen}", f"dataset.path={path}"))
-        prepare_job(config)
+        prepare_job(resolve(config))
 
 
 def test_a_stream_saves_at_a_lost_shard_and_goes_on_in_another_layout(tmp_path, qwen, capfd):
@@ -122,7 +123,7 @@ def test_a_stream_saves_at_a_lost_shard_and_goes_on_in_another_layout(tmp_path, 
         configure(*settings.split()),
         AutoModelForCausalLM.from_pretrained(qwen, attn_implementation="eager"),
     )
-    steps, optimizer = all_steps(load_data(config)[1], BatchSettings.of(config)), adam(model)
+    steps, optimizer = all_steps(prepare_job(resolve(config)).data.train, BatchSettings.of(config)), adam(model)
     for line, step in zip(metrics(out)[0], itertools.islice(steps, 8), strict=True):
         samples = list(map(step.corpus.sample, step.samples))
         logits = torch.cat([masked_logits(model, s.input_ids.tolist(), s.spans)[:-1] for s in samples])

@@ -5,9 +5,9 @@ import zlib
 
 import numpy as np
 
-from app.batching.sampler import BatchSettings, all_steps
-from app.model.loading import load_data
-from tests.helpers import configure
+from app.batching.sampler import all_steps
+from app.launch.data import load_data
+from tests.helpers import resolved
 
 
 def write_long_corpus(path):
@@ -17,9 +17,10 @@ def write_long_corpus(path):
 
 def step_order(overrides, count):
     """For each of the first steps: its epoch, its number of samples and a checksum of their tokens."""
-    config = configure("model.name_or_path=base", *overrides.split())
+    config = resolved("model.name_or_path=base", *overrides.split())
+    _, data = load_data(config.model.base, config.data, config.objective, config.model.seed)
     found = []
-    for step in itertools.islice(all_steps(load_data(config)[1], BatchSettings.of(config)), count):
+    for step in itertools.islice(all_steps(data.train, config.batches), count):
         tokens = b"".join(step.corpus.sample(index).input_ids.astype("<i4").tobytes() for index in step.samples)
         found.append(f"{step.after.epoch} {len(step.samples)} {zlib.crc32(tokens):08x}")
     return found

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 
-from app.cli.command import to_config
+from app.cli.composition import to_config
 from tests.helpers import read_lines, run, train, train_config
 from tests.releases.step_order import step_order, write_long_corpus
 

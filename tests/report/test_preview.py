@@ -56,8 +56,8 @@ def test_preview_and_prepare_need_no_weights(tmp_path, qwen):
     ("settings", "row", "shown", "dumped"),
     [
         ("dataset=preference", {"prompt": "Q", "chosen": "a", "rejected": "b"}, "d.jsonl:1: rejected", 2),
-        ("dataset=chat objective=prefix_lm", chat("Q", "a"), "both ways", 1),
-        ("+recipe=qwen_semi_causal", {"text": "z" * 50}, "both ways", 1),
+        ("dataset=chat objective=prefix_lm", chat("Q", "a"), "bidirectional", 1),
+        ("+recipe=qwen_semi_causal", {"text": "z" * 50}, "bidirectional", 1),
         ("+recipe=qwen_stream", {"text": "z" * 3000}, "The data is streamed", 2),
         ("+recipe=qwen_indexed", {"input_ids": [40, 41], "labels": [-100, 41]}, "TRAIN", 1),
     ],
@@ -67,4 +67,8 @@ def test_each_source_and_objective_has_a_preview(tmp_path, monkeypatch, capsys, 
     write_lines(tmp_path / "d.jsonl", [row])
     preview.main(configure(*settings.split(), f"model.name_or_path={qwen}", "dataset.path=d.jsonl", "preview.dump=out"))
     lines = read_lines(tmp_path / "out")
-    assert shown in capsys.readouterr().out and len(lines) == dumped and ("spans" in lines[0]) == (shown == "both ways")
+    assert (
+        shown in capsys.readouterr().out
+        and len(lines) == dumped
+        and ("spans" in lines[0]) == (shown == "bidirectional")
+    )

@@ -4,21 +4,27 @@ import functools
 from dataclasses import replace
 
 import peft
+import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from app.config import ParallelConfig
+from app.config.resolved import resolve
+from app.config.sources import DataSources
+from app.config.topology import Hardware
 from app.data.prepare import prepare_data
 from app.launch.launcher import launch
-from app.objectives.bidirectional import SpanRule
+from app.objectives import span_rule
 from tests.helpers import (
     FAMILIES,
+    ROOT,
     TEMPLATES,
     chat,
     configure,
     pairs,
     reference_dpo,
     reference_loss,
+    reference_simpo,
     reference_spans,
     save_tiny,
     tiny_tokenizer,
@@ -113,6 +119,22 @@ CASES |= {
     "semi-windows": ("mistral", "texts", ["dataset=text", "objective=semi_causal", "objective.span_length=9"]),
     "text-joined": ("qwen3", "texts", ["dataset=text", "dataset.concatenate=true", "collator=packed"]),
 }
+# Examples of the user's own code, from outside app/.
+SIMPO = [
+    "dataset=preference",
+    f"objective._target_={ROOT}/examples/simpo.py:SimPO",
+    "objective.beta=2",
+    "objective.gamma=0.5",
+]
+CASES |= {
+    "simpo-thd": ("qwen3", "pairs", SIMPO),
+    "simpo-bshd": ("llama", "pairs", [*SIMPO, "collator=bshd"]),
+    "own-collator": (
+        "qwen3",
+        "mixed",
+        [f"collator._target_={ROOT}/examples/aligned.py:Aligned", "collator.multiple=16"],
+    ),
+}
 TRAINED_TOKENS = (1, 2)
 
 
@@ -163,7 +185,9 @@ class Bench:
             *f"collator.max_tokens=331 train.precision={self.precision}".split(),
             *overrides,
         )
-        data = prepare_data(config.dataset, tiny_tokenizer("forgetful"), span_rule=SpanRule.of(config.objective, 0, 2))
+        data = prepare_data(
+            DataSources.of(config.dataset), tiny_tokenizer("forgetful"), span_rule=span_rule(config.objective, 0, 2)
+        )
         assert len(data.train) == len(RECORDS[records]) or records == "texts"
         return config, data
 
@@ -173,7 +197,9 @@ class Bench:
         model = AutoModelForCausalLM.from_pretrained(config.model.name_or_path, attn_implementation="eager")
         model = with_adapter(model, config.lora, adapted) if config.lora.rank else model
         corpus, objective = data.train, config.objective
-        if corpus.paired:
+        if objective._target_:
+            loss = reference_simpo(model, pairs(corpus), objective.beta, objective.options["gamma"])
+        elif corpus.paired:
             terms = objective.beta, objective.label_smoothing, objective.sft_weight
             loss = reference_dpo(model, pairs(corpus), made_up_references(corpus), *terms)[0]
         else:
@@ -187,14 +213,21 @@ class Bench:
         if layout not in self._results:
             self._results[layout] = None  # a launch that fails is not tried again for each case
             dp, cp, *sharding = (LAYOUTS | OTHER_LAYOUTS)[layout]
-            cases = {}
+            parallel, cases = ParallelConfig(dp, cp, *sharding), {}
+            nodes = 2 if parallel.shard_within_machine else 1
             for case in self.cases:
                 if self._only_in(case) == layout if self._only_in else runs_in(layout, case):
                     config, data = self.prepared(case)
-                    cases[case] = replace(config, parallel=ParallelConfig(dp, cp, *sharding)), data
-            launch((cases, cp, self.device, self.folder / layout), dp * cp, module=self._rank_module)
+                    cases[case] = resolve(replace(config, parallel=parallel), Hardware(nodes=nodes)), data
+            topology = next(iter(cases.values()))[0].topology
+            launch((cases, topology, self.device, self.folder / layout), topology, module=self._rank_module)
             self._results[layout] = [torch.load(self.folder / f"{layout}.{rank}") for rank in range(dp * cp)]
         return [rank[name] for rank in self._results[layout]]
+
+
+def marks_of(layout):
+    dp, cp, *_ = (LAYOUTS | OTHER_LAYOUTS)[layout]
+    return [pytest.mark.long] if dp * cp > 2 else []
 
 
 def runs_in(layout, case):

@@ -16,10 +16,10 @@ CHEAPER = MemorySettings(max_tokens=150, activation_checkpointing=True)
 @contextmanager
 def failing(case, engine):
     place, failures = case.partition(":")[0], []
-    engine.use(replace(engine.execution, cheaper=(CHEAPER,)))
+    engine.execution = replace(engine.execution, cheaper=(CHEAPER,))
     last_pass = []
-    start_pass = engine._parallel.start_pass
-    engine._parallel.start_pass = lambda last: (last_pass.append(last), start_pass(last))
+    start_pass = engine.parallel.start_pass
+    engine.parallel.start_pass = lambda last: (last_pass.append(last), start_pass(last))
 
     def fail(*_):
         if not failures:
@@ -36,7 +36,7 @@ def failing(case, engine):
     # In the first layer: forwards, the second's collectives are still to come, and backwards they are over.
     chosen = engine.mesh.rank == engine.mesh.size - 1
     if chosen:
-        engine.loss_model.model.model.layers[0].self_attn.register_forward_hook(after_attention)
+        engine.model.model.layers[0].self_attn.register_forward_hook(after_attention)
     yield
     assert engine.execution.memory == CHEAPER and len(failures) == chosen
 

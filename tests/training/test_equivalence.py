@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.training.cases import CASES, LAYOUTS, Bench, runs_in
+from tests.training.cases import CASES, LAYOUTS, Bench, marks_of, runs_in
 
 TOLERANCE = 1e-5
 
@@ -12,7 +12,15 @@ def bench(tmp_path_factory):
     return Bench(tmp_path_factory.mktemp("fp32"), "fp32", "cpu", CASES)
 
 
-@pytest.mark.parametrize(("layout", "case"), [(a, b) for a in LAYOUTS for b in CASES if runs_in(a, b)])
+@pytest.mark.parametrize(
+    ("layout", "case"),
+    [
+        pytest.param(layout, case, marks=marks_of(layout))
+        for layout in LAYOUTS
+        for case in CASES
+        if runs_in(layout, case)
+    ],
+)
 def test_loss_and_raw_gradients_match_the_stock_model(bench, layout, case):
     results = bench.results(layout, case)
     expected_loss, expected, tokens = bench.reference(case, adapted=tuple(results[0][-1]))

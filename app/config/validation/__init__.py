@@ -1,1 +1,1 @@
-"""Checks of a config, which import nothing slow. Each refusal names the override that mends it."""
+"""Checks of a config, which import nothing slow. Each refusal names an override that fixes it."""

@@ -1,7 +1,7 @@
 """Cross-checks of a data set, which each source of a blend goes through too."""
 
-from app.config import AlpacaWording, DatasetConfig, DatasetKind, Overlong, Rendering
-from app.config.validation.keys import check_least, first_changed
+from app.config.schema import AlpacaWording, DatasetConfig, DatasetKind, Overlong, Rendering
+from app.config.validation.keys import check_least, check_options, first_changed
 from app.messages import UserError
 
 _DATASET_LEAST = {"max_length": 2, "max_records": 1, "shuffle_seed": 0, "workers": 1, "shuffle_buffer": 1}
@@ -18,6 +18,7 @@ _COLUMNS_OF_KIND = {
 
 def validate_dataset(dataset: DatasetConfig) -> None:
     check_least(dataset, _DATASET_LEAST, "dataset.")
+    check_options(dataset, "dataset")
     if dataset.path is None and not dataset.blend:
         raise UserError("There is no data to read. Add dataset.path=FILE (or a folder, glob or hub id).")
     if dataset.delimiter is not None and len(dataset.delimiter) != 1:
@@ -26,7 +27,7 @@ def validate_dataset(dataset: DatasetConfig) -> None:
         if pair is not None and (len(pair) != 2 or not all(pair)):
             raise UserError(f"dataset.markers.{name} takes two strings: the opening and the closing one.")
     for name, column in vars(dataset.columns).items():
-        if column is not None and name not in _COLUMNS_OF_KIND[dataset.kind]:
+        if column is not None and name not in _COLUMNS_OF_KIND[dataset.kind] and dataset._target_ is None:
             kind = next(kind for kind, names in _COLUMNS_OF_KIND.items() if name in names)
             raise UserError(f"dataset.columns.{name} does not apply to {dataset.kind} records. Add dataset={kind}.")
     if dataset.alpaca != AlpacaWording() and (dataset.kind is not DatasetKind.alpaca or dataset.as_chat):
@@ -50,19 +51,25 @@ def _check_kind(dataset: DatasetConfig) -> None:
         raise UserError(f"dataset.{key} is for data that is tokenized already. Add dataset=indexed.")
     if kind not in RAW_KINDS and (dataset.concatenate or dataset.overlong is Overlong.split):
         key = "concatenate=false" if dataset.concatenate else "overlong=drop"
-        raise UserError(f"Only plain text can be split or joined, and these are {kind} records. Add dataset.{key}.")
+        raise UserError(
+            f"Only plain text can be split or concatenated, and these are {kind} records. Add dataset.{key}."
+        )
     plain = kind is DatasetKind.text or dataset.plain_text or dataset.token_type is not None
     if plain and (key := first_changed(dataset, "as_chat", "rendering", "train_on", "markers")):
         raise UserError(f"dataset.{key} does not apply to plain text, in which every token is trained. Remove it.")
     if dataset.concatenate and not plain:
-        raise UserError("Conversations cannot be joined. Add dataset.plain_text=true or dataset.concatenate=false.")
+        raise UserError(
+            "dataset.concatenate is for plain text. Add dataset.plain_text=true or dataset.concatenate=false."
+        )
     if dataset.concatenate and dataset.overlong is not Overlong.split:
-        raise UserError("Joined documents are cut wherever a row ends. Add dataset.overlong=split.")
+        raise UserError("dataset.concatenate cuts documents wherever a row ends. Add dataset.overlong=split.")
     if kind is DatasetKind.preference:
         if dataset.overlong not in (Overlong.drop, Overlong.error):
-            raise UserError("Cutting a pair would change which side is better. Add dataset.overlong=drop.")
+            raise UserError(
+                "Truncating a preference pair could change which side is better. Add dataset.overlong=drop."
+            )
         if dataset.train_on.prompts:
-            raise UserError("A pair's sides have the same prompt, which cancels. Add dataset.train_on.prompts=false.")
+            raise UserError("The prompt's loss cancels out in a preference pair. Add dataset.train_on.prompts=false.")
 
 
 def _check_streaming(dataset: DatasetConfig) -> None:
@@ -71,11 +78,11 @@ def _check_streaming(dataset: DatasetConfig) -> None:
             raise UserError(f"dataset.{key} is for streaming. Add dataset.streaming=true, or remove it.")
     elif key := first_changed(dataset, "shuffle_seed", "max_records"):
         raise UserError(
-            f"dataset.{key} needs the whole set at hand. A stream is shuffled by train.seed, and ends at "
+            f"dataset.{key} does not work with streaming. A stream is shuffled by train.seed, and ends at "
             f"train.max_steps. Add dataset.{key}=null."
         )
     elif dataset.kind in (DatasetKind.preference, DatasetKind.indexed):
-        why = (
-            "are mapped, whatever their size" if dataset.kind is DatasetKind.indexed else "need a reference pass first"
-        )
-        raise UserError(f"Records of dataset={dataset.kind} {why}. Add dataset.streaming=false.")
+        why = "Preference pairs cannot be streamed"
+        if dataset.kind is DatasetKind.indexed:
+            why = "Tokenized data is memory-mapped, so it needs no streaming"
+        raise UserError(f"{why}. Add dataset.streaming=false.")

@@ -1,7 +1,8 @@
-"""What the checks ask of single keys."""
+"""Checks of single keys."""
 
 import math
 from operator import attrgetter
+from typing import Any
 
 from app.messages import UserError
 
@@ -11,6 +12,11 @@ def check_least(section: object, least_values: dict[str, int], prefix: str) -> N
         value = attrgetter(key)(section)
         if value is not None and not least <= value < math.inf:
             raise UserError(f"{prefix}{key} is {value}. Set it to {least} or more.")
+
+
+def check_options(section: Any, group: str) -> None:
+    if section.options and section._target_ is None:
+        raise UserError(f"{group}.options are the arguments of your own code. Set {group}._target_, or remove them.")
 
 
 def first_changed(section: object, *keys: str) -> str | None:

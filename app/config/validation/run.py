@@ -2,7 +2,8 @@
 
 import math
 
-from app.config import (
+from app.arithmetic import round_up
+from app.config.schema import (
     CONFIG_VERSION,
     CollatorConfig,
     Config,
@@ -15,8 +16,9 @@ from app.config import (
     ParallelConfig,
     Schedule,
 )
+from app.config.sources import DataSources
 from app.config.validation.dataset import validate_dataset
-from app.config.validation.keys import check_least, first_changed
+from app.config.validation.keys import check_least, check_options, first_changed
 from app.messages import UserError
 
 _LEAST = {
@@ -64,6 +66,9 @@ def validate(config: Config) -> None:
         )
     check_least(config, _LEAST, "")
     validate_dataset(config.dataset)
+    DataSources.of(config.dataset)  # checks each source of a blend
+    for group in ("collator", "objective", "optimizer"):
+        check_options(getattr(config, group), group)
     _check_batching(config)
     _check_optimizer(config)
     _check_parallel(config.parallel)
@@ -80,7 +85,7 @@ def validate(config: Config) -> None:
         )
     if config.checkpoint.keep_best and not config.train.eval_every:
         raise UserError(
-            "checkpoint.keep_best chooses among evaluations. Add train.eval_every=100, or another interval."
+            "checkpoint.keep_best needs periodic evaluation. Add train.eval_every=100, or another interval."
         )
     if config.train.device_memory is not None and not 0 < config.train.device_memory < math.inf:
         raise UserError(f"train.device_memory is {config.train.device_memory}. Set it to one device's GiB, such as 80.")
@@ -91,24 +96,28 @@ def validate(config: Config) -> None:
 def validate_training(config: Config) -> None:
     """What a preview does not need: an objective that suits the records, and an end."""
     dataset = config.dataset
-    kinds = [entry.get("kind", dataset.kind) for entry in dataset.blend.values() if isinstance(entry, dict)]
-    paired = DatasetKind.preference in (kinds or [dataset.kind])
-    if paired != (config.objective.name is Objective.dpo):
-        fix = "objective=dpo" if paired else "dataset=preference"
-        raise UserError(f"Preference pairs and DPO go only with each other. Add {fix}.")
+    if config.objective._target_ is None:  # the user's own is checked once it is imported
+        require_matching_records(DataSources.of(dataset).paired, takes_pairs=config.objective.name is Objective.dpo)
     if dataset.streaming and config.train.max_steps is None:
-        raise UserError("A stream has no end. Set train.max_steps.")
+        raise UserError("A streamed data set has no known length. Set train.max_steps.")
+
+
+def require_matching_records(paired: bool, takes_pairs: bool) -> None:
+    if paired and not takes_pairs:
+        raise UserError("Preference pairs need a preference objective. Add objective=dpo.")
+    if takes_pairs and not paired:
+        raise UserError("This objective trains on preference pairs. Add dataset=preference.")
 
 
 def _check_batching(config: Config) -> None:
     collator, train, longest = config.collator, config.train, config.dataset.max_length
     if train.batch_size is not None and train.batch_tokens is not None:
         raise UserError(
-            "A step is measured in records or in tokens, not both. "
+            "train.batch_size and train.batch_tokens are both set. "
             "Add train.batch_size=null or train.batch_tokens=null."
         )
     if collator.layout is Layout.bshd and collator.share_prefixes:
-        raise UserError("Padded rows cannot share prefixes. Add collator.share_prefixes=false, or collator=thd.")
+        raise UserError("collator=bshd cannot share prefixes. Add collator.share_prefixes=false, or collator=thd.")
     if collator.layout is not Layout.bshd:
         for key in ("padding_side", "pad_to_length", "pad_to_multiple"):
             if getattr(collator, key) != getattr(CollatorConfig, key):
@@ -120,7 +129,7 @@ def _check_batching(config: Config) -> None:
 
     packed = collator.layout is Layout.packed
     if packed and collator.budget < config.parallel.cp:
-        raise UserError(f"A row needs a token for each rank. Add collator.max_tokens={config.parallel.cp}.")
+        raise UserError(f"A packed row needs a token for each CP rank. Add collator.max_tokens={config.parallel.cp}.")
     rows = {
         "collator.pad_to_length": collator.pad_to_length,
         "collator.max_tokens": collator.budget if packed else None,
@@ -139,7 +148,7 @@ def _check_batching(config: Config) -> None:
         if row is not None and train.batch_tokens is not None and train.batch_tokens % row:
             raise UserError(
                 f"train.batch_tokens={train.batch_tokens} is not a whole number of rows of {key}={row}. "
-                f"Add train.batch_tokens={math.ceil(train.batch_tokens / row) * row}."
+                f"Add train.batch_tokens={round_up(train.batch_tokens, row)}."
             )
 
 
@@ -147,9 +156,11 @@ def _check_dynamic_batches(config: Config) -> None:
     train, longest = config.train, config.dataset.max_length
     if train.bucket_records is None:
         if train.batch_multiple > 1:
-            raise UserError("train.batch_multiple is for batches of like lengths. Add train.bucket_records=4096.")
+            raise UserError("train.batch_multiple needs length bucketing. Add train.bucket_records=4096.")
     elif train.batch_tokens is None or train.row_tokens is not None:
-        raise UserError("train.bucket_records fills a budget. Set train.batch_tokens, and train.row_tokens=null.")
+        raise UserError(
+            "train.bucket_records makes steps by token count. Set train.batch_tokens, and train.row_tokens=null."
+        )
     elif train.batch_tokens < train.batch_multiple * longest:
         raise UserError(
             f"{train.batch_multiple} rows of dataset.max_length={longest} tokens would not fit a step. "
@@ -167,12 +178,12 @@ def _check_optimizer(config: Config) -> None:
     if optimizer.max_grad_norm is not None and not optimizer.max_grad_norm > 0:
         raise UserError("optimizer.max_grad_norm must be positive. To turn clipping off, set it to null.")
     if optimizer.schedule is Schedule.constant and optimizer.min_lr_ratio:
-        raise UserError("A constant rate has no floor. Add optimizer.min_lr_ratio=0.")
+        raise UserError("A constant learning rate does not decay. Add optimizer.min_lr_ratio=0.")
 
 
 def _check_parallel(parallel: ParallelConfig) -> None:
     if parallel.shard_within_machine and not parallel.shard:
-        raise UserError("parallel.shard_within_machine says how to shard. Add parallel.shard=true.")
+        raise UserError("parallel.shard_within_machine (HSDP) needs FSDP. Add parallel.shard=true.")
     if parallel.machine_rank is not None and parallel.machine_rank >= (parallel.machines or 1):
         raise UserError(
             f"parallel.machine_rank counts from 0, and is {parallel.machine_rank}. "
@@ -191,13 +202,15 @@ def _check_lora(config: Config) -> None:
     if lora.targets == []:
         raise UserError("lora.targets is empty. For every linear layer, add lora.targets=null.")
     if lora.rank is not None and config.model.random_init and not lora.merge:
-        raise UserError("An adapter is of no use without the random weights under it. Add lora.merge=true.")
+        raise UserError("With model.random_init, the adapter alone could not be loaded. Add lora.merge=true.")
 
 
 def _check_objective(config: Config) -> None:
     objective, dataset = config.objective, config.dataset
+    if objective._target_ is not None and objective.name is not Objective.sft:
+        raise UserError(f"objective._target_ and objective={objective.name} are both set. Remove one.")
     for name, keys in _KEYS_OF_OBJECTIVE.items():
-        if objective.name is not name and (key := first_changed(objective, *keys)):
+        if objective._target_ is None and objective.name is not name and (key := first_changed(objective, *keys)):
             raise UserError(f"objective.{key} does not apply to {objective.name}. Add objective={name}, or remove it.")
     if not 0 < objective.beta < math.inf:
         raise UserError(f"objective.beta is {objective.beta}. Set it to a positive number.")
@@ -207,6 +220,6 @@ def _check_objective(config: Config) -> None:
         raise UserError(f"objective.span_share is {objective.span_share}. Set it between 0 and 1.")
     if objective.name is Objective.prefix_lm:
         if dataset.kind is DatasetKind.text or dataset.plain_text or dataset.token_type is not None:
-            raise UserError("Plain text has no prompt to read in both directions. Add objective=semi_causal.")
+            raise UserError("prefix_lm needs a prompt, and plain text has none. Add objective=semi_causal.")
         if dataset.train_on.prompts:
-            raise UserError("A prompt that sees all of itself cannot be predicted. Add dataset.train_on.prompts=false.")
+            raise UserError("prefix_lm cannot train on its bidirectional prompt. Add dataset.train_on.prompts=false.")

@@ -3,7 +3,8 @@
 import json
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,7 @@ from app.data.record import Conversation, Message
 from app.data.sample import Draft, Sample
 from app.data.tokenize.encoder import Encoded, Encoder, Span
 from app.data.tokenize.spans import touched
+from app.data.tokenize.train_on import Supervision
 
 
 @dataclass
@@ -56,19 +58,20 @@ class ChatTokenizer:
         self._tokenizer, self._encoder, self._config = tokenizer, encoder, config
         self._known_stops = {text for text, token_id in encoder.controls.items() if token_id in stop_ids}
         self._reasoning = (config.markers.reasoning[0], config.markers.reasoning[1])
-        self._habits: dict[tuple[bool, str], TemplateTraits] = {}
+        self._supervision = Supervision(config.train_on, config.markers)
+        self._traits: dict[tuple[bool, str], TemplateTraits] = {}
 
     def drafts(self, conversation: Conversation, issues: Counter[DataIssue]) -> list[Draft]:
         messages, config = conversation.messages, self._config
         turns = [at for at, message in enumerate(messages) if message.role == "assistant"]
-        turns = [at for at in (turns if config.train_on.history else turns[-1:]) if messages[at].trained]
+        turns = [at for at in self._supervision.trained_answers(turns) if messages[at].trained]
         if turns and turns[0] == 0:
             issues[DataIssue.NO_CONTEXT] += 1
             del turns[0]
         if not turns:
             return []
         writer = self._writer(conversation, issues)
-        masker = Masker(writer, config.train_on, config.markers, self._encoder.pattern)
+        masker = Masker(writer, self._supervision, self._encoder.pattern)
         build = self._single if config.rendering is Rendering.single else self._per_answer
         return [sample.draft() for sample in build(messages, turns, masker, issues)]
 
@@ -135,15 +138,18 @@ class ChatTokenizer:
         hidden = masker.hidden_in_answer(history, message, prompt, answer)
         sample.add_answer(self._encoder.continuation(prompt, answer.text), hidden, answer.stop is not None)
 
-    def _writer(self, conversation: Conversation, issues: Counter[DataIssue]) -> AnswerWriter:
-        variables = self._config.template_kwargs | conversation.template_kwargs
-        render = Renderer(self._tokenizer, conversation.tools, variables)
-        key = (bool(conversation.tools), json.dumps(variables, sort_keys=True, default=str))
-        if key not in self._habits:
-            source = template_text(self._tokenizer.chat_template)
-            self._habits[key] = probe_template(
+    def traits(self, tools: Sequence[dict[str, Any]], variables: dict[str, Any]) -> TemplateTraits:
+        """The template is probed once for each set of variables, with tools and without."""
+        key = (bool(tools), json.dumps(variables, sort_keys=True, default=str))
+        if key not in self._traits:
+            render, source = Renderer(self._tokenizer, tools, variables), template_text(self._tokenizer.chat_template)
+            self._traits[key] = probe_template(
                 render, self._encoder.pattern, self._known_stops, self._reasoning, source
             )
-        traits = self._habits[key]
-        issues[DataIssue.LOST_TOOLS] += bool(conversation.tools) and not traits.keeps_tools
-        return AnswerWriter(replace(render, style=traits.style), traits, self._reasoning)
+        return self._traits[key]
+
+    def _writer(self, conversation: Conversation, issues: Counter[DataIssue]) -> AnswerWriter:
+        tools, variables = conversation.tools, self._config.template_kwargs | conversation.template_kwargs
+        traits = self.traits(tools, variables)
+        issues[DataIssue.LOST_TOOLS] += bool(tools) and not traits.keeps_tools
+        return AnswerWriter(Renderer(self._tokenizer, tools, variables, traits.style), traits, self._reasoning)

@@ -1,4 +1,4 @@
-"""Which characters of an answer, and of its context, `dataset.train_on` supervises."""
+"""Where the parts of a conversation lie in its rendering, found by rendering it again with a part changed."""
 
 import os
 import re
@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from app.config import Markers, TrainOn
 from app.data.chat.answers import Answer, AnswerWriter
 from app.data.chat.probe import shared_prefix
 from app.data.issues import DataIssue
 from app.data.record import Message
 from app.data.tokenize.encoder import BREAK, Span
 from app.data.tokenize.spans import blocks, changed, closed_blocks
+from app.data.tokenize.train_on import AnswerParts, Supervision
 
 # Takes the place of a message's text. No record holds these characters, so no edge of it matches by chance.
 _STAND_IN = f"{BREAK}{BREAK}"
@@ -24,58 +24,43 @@ _LOST = {
 }
 
 
-def inline_hidden(text: str, train_on: TrainOn, markers: Markers) -> list[Span]:
-    """The marked blocks of an answer that are not trained. Its prompt may have opened the reasoning."""
-    hidden = closed_blocks(text, markers.tool_response)
-    if not train_on.reasoning:
-        before, closed, _ = text.partition(markers.reasoning[1])
-        hidden += blocks(text, markers.reasoning, already_open=bool(closed) and markers.reasoning[0] not in before)
-    if not train_on.tool_calls:
-        hidden += blocks(text, markers.tool_call)
-    return hidden
-
-
 @dataclass(frozen=True)
 class Masker:
     writer: AnswerWriter
-    train_on: TrainOn
-    markers: Markers
+    supervision: Supervision
     controls: re.Pattern[str]
 
     def hidden_in_answer(self, history: Sequence[Message], message: Message, prompt: str, answer: Answer) -> list[Span]:
-        text = answer.text.removesuffix(answer.stop or "")
-        hidden = inline_hidden(text, self.train_on, self.markers)
+        train_on, markers, stop = self.supervision.train_on, self.supervision.markers, answer.stop or ""
+        text = answer.text.removesuffix(stop)
         reasoning, plain = self.writer.split_reasoning(message)
 
         def text_of(variant: Message) -> str:
             other = self.writer.write(history, variant, prompt, Counter())
             return "" if other is None else other.text.removesuffix(other.stop or "")
 
-        if not self.train_on.reasoning and reasoning and reasoning in text and self.markers.reasoning[1] not in text:
-            hidden.append((0, self._reasoning_end(text, reasoning, text_of(plain))))  # the template's own markers
-        if not self.train_on.tool_calls:
-            calls = blocks(text, self.markers.tool_call)
-            if message.tool_calls and self.writer.traits.keeps_calls:
-                other = text_of(replace(message, tool_calls=(), content=message.content or _STAND_IN))
-                start = min([shared_prefix(text, other, self.controls), *(start for start, _ in calls)])
-                # To the end, since what closes a call may look like what closes a text; or to a text that follows.
-                words = plain.content.strip()
-                follows = words and words not in text[:start] and words in text
-                calls.append((start, text.rindex(words) if follows else len(text)))
-            hidden += calls
-            spoken = plain.content
-            for start, end in reversed(blocks(spoken, self.markers.tool_call)):
-                spoken = spoken[:start] + spoken[end:]
-            # After nothing but a call, the stop token alone would teach the model to say nothing.
-            if calls and not spoken.strip():
-                hidden.append((min(start for start, _ in calls) if reasoning else 0, len(answer.text)))
-        return hidden
+        # Finding a part takes another rendering, so that is done only for the parts that are not trained.
+        parts = AnswerParts(plain.content, has_reasoning=bool(reasoning))
+        if not train_on.reasoning and reasoning and reasoning in text and markers.reasoning[1] not in text:
+            parts = replace(parts, reasoning=[(0, self._reasoning_end(text, reasoning, text_of(plain)))])
+        if not train_on.tool_calls and message.tool_calls and self.writer.traits.keeps_calls:
+            without_calls = text_of(replace(message, tool_calls=(), content=message.content or _STAND_IN))
+            parts = replace(parts, calls=[self._calls(text, without_calls, plain.content.strip())])
+        return self.supervision.hidden_in_answer(text, stop, parts)
+
+    def _calls(self, text: str, without_calls: str, spoken: str) -> Span:
+        """To the answer's end, since a call may close as a text does, or to the `spoken` text if that follows."""
+        marked = blocks(text, self.supervision.markers.tool_call)
+        start = min([shared_prefix(text, without_calls, self.controls), *(start for start, _ in marked)])
+        text_follows = spoken and spoken not in text[:start] and spoken in text
+        return start, text.rindex(spoken) if text_follows else len(text)
 
     def _reasoning_end(self, text: str, reasoning: str, without: str) -> int:
         """Past the reasoning, the token that closes it, and whatever else is there only because of it."""
         end = text.index(reasoning) + len(reasoning)
         closer = self.controls.match(text, len(text) - len(text[end:].lstrip()))
-        return max(closer.end() if closer else end, len(text) - len(os.path.commonprefix([text[::-1], without[::-1]])))
+        common_ending = os.path.commonprefix([text[::-1], without[::-1]])
+        return max(closer.end() if closer else end, len(text) - len(common_ending))
 
     def in_prompt(
         self, history: Sequence[Message], new: Sequence[int], prompt: str, start: int | None
@@ -85,9 +70,9 @@ class Masker:
         `start` is where those messages begin, if that is known. Beside tool results or skipped messages only
         the others' own text is supervised, since nothing says whose the template's text between them is.
         """
-        if not self.train_on.prompts:
+        if not self.supervision.train_on.prompts:
             return [], []
-        results = closed_blocks(prompt, self.markers.tool_response)
+        results = closed_blocks(prompt, self.supervision.markers.tool_response)
         wanted = [at for at in new if history[at].role not in ("assistant", "tool") and history[at].trained]
         if start is not None and len(wanted) == len(new):
             return [(start, len(prompt))], results
@@ -119,7 +104,10 @@ class Masker:
         after = max(prompt.find(last_words, after, limit), start)
         stops = (traits.text_ending.stop, traits.call_ending.stop if message.tool_calls else traits.earlier_stop)
         stop = next((token for token in self.controls.finditer(prompt, after, limit) if token[0] in stops), None)
-        end = stop.end() if stop else after + len(last_words) * prompt.startswith(last_words, after)
+        if stop:
+            end = stop.end()
+        else:
+            end = after + len(last_words) if prompt.startswith(last_words, after) else after
         answer = Answer(prompt[start:end], stop[0] if stop else None)
         issues[DataIssue.NO_STOP] += stop is None
         if reasoning not in answer.text:

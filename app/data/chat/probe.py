@@ -1,4 +1,15 @@
-"""What a template does, learnt by rendering small made-up conversations through it."""
+"""What a chat template does, found by rendering small made-up conversations through it.
+
+Each message's text is a unique word, so whatever lies between two of the words was written by the template. With Q and
+A for the words, a ChatML template gives:
+
+    the question alone         <|im_start|>user\\nQ<|im_end|>\\n
+    with a generation prompt   <|im_start|>user\\nQ<|im_end|>\\n<|im_start|>assistant\\n
+    with its answer            <|im_start|>user\\nQ<|im_end|>\\n<|im_start|>assistant\\nA<|im_end|>\\n
+
+The second adds the assistant's header. In the third, `<|im_end|>` after A is the stop token and `\\n` is its trailer.
+A further question, a tool call and its result show whether those change any of this.
+"""
 
 import itertools
 import os
@@ -33,7 +44,7 @@ class Ending:
 
 @dataclass(frozen=True)
 class PromptDivergence:
-    """Where a generation prompt and a rendered turn part ways."""
+    """Where a generation prompt and the rendering of a finished turn begin to differ."""
 
     opener: str = ""
     """The rest of the prompt."""
@@ -44,6 +55,8 @@ class PromptDivergence:
 @dataclass(frozen=True)
 class TemplateTraits:
     style: MessageStyle
+    assistant_header: str
+    """What the generation prompt adds."""
     text_ending: Ending
     call_ending: Ending
     last_turn: PromptDivergence
@@ -54,21 +67,28 @@ class TemplateTraits:
     keeps_calls: bool
 
 
+def probe_exchange(render: Renderer) -> tuple[str, str]:
+    """The rendering of one question and its answer, and the part of that which follows the answer's text."""
+    rendered = render([FIRST_QUESTION, _REPLY])
+    if ANSWER not in rendered:
+        raise BadRecord("the chat template does not write an assistant's `content`")
+    return rendered, _between(rendered, ANSWER)
+
+
 def probe_template(
     render: Renderer, controls: re.Pattern[str], stops: Collection[str], markers: tuple[str, str], source: str
 ) -> TemplateTraits:
     """`stops` are the tokens that the model is known to stop on; `markers` enclose reasoning."""
     render = replace(render, tools=[_TOOL] if render.tools else [])
     render = replace(render, style=_message_style(render, markers, source))
-    prompt, last = render([FIRST_QUESTION], prompt=True), render([FIRST_QUESTION, _REPLY])
+    prompt = render([FIRST_QUESTION], prompt=True)
+    last, after_answer = probe_exchange(render)
     earlier = _attempt(render, [FIRST_QUESTION, _REPLY, SECOND_QUESTION], prompt=True)
-    if ANSWER not in last:
-        raise BadRecord("the chat template does not write an assistant's `content`")
     called = _attempt(render, [FIRST_QUESTION, _CALL])
     answered = _attempt(render, [FIRST_QUESTION, _CALL, _CALL_RESULT], prompt=True)
 
     text_ending = _text_ending(
-        _between(last, ANSWER), _between(earlier, ANSWER, FOLLOW_UP), _between(prompt, QUESTION), controls, stops
+        after_answer, _between(earlier, ANSWER, FOLLOW_UP), _between(prompt, QUESTION), controls, stops
     )
     call_ending = text_ending
     if _VALUE in called:
@@ -77,6 +97,7 @@ def probe_template(
     closers = controls.findall(_between(earlier, ANSWER, FOLLOW_UP))
     return TemplateTraits(
         style=render.style,
+        assistant_header=_assistant_header(_attempt(render, [FIRST_QUESTION]), prompt),
         text_ending=text_ending,
         call_ending=call_ending,
         last_turn=_divergence(prompt, last, controls),
@@ -97,6 +118,12 @@ def _attempt(render: Renderer, messages: Sequence[Message], prompt: bool = False
 def _between(text: str, after: str, before: str | None = None) -> str:
     rest = text.rpartition(after)[2] if after in text else ""
     return rest if before is None else rest.partition(before)[0]
+
+
+def _assistant_header(question: str, prompt: str) -> str:
+    """A template that always opens the assistant's turn adds nothing. Its header is then all after the question."""
+    added = prompt[len(os.path.commonprefix([question, prompt])) :] if question else ""
+    return added or _between(prompt, QUESTION)
 
 
 def _message_style(render: Renderer, markers: tuple[str, str], source: str) -> MessageStyle:

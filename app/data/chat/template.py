@@ -1,4 +1,4 @@
-"""The chat template: finding it, and rendering messages through it in the shape that it takes."""
+"""The chat template: finding it, and rendering messages through it in the style that it expects."""
 
 import json
 from collections.abc import Sequence
@@ -77,13 +77,15 @@ class Renderer:
     tools: Sequence[dict[str, Any]] = ()
     variables: dict[str, Any] = field(default_factory=dict)
     style: MessageStyle = MessageStyle()
+    template: str | None = None
+    """In place of the tokenizer's own."""
 
     def __call__(self, messages: Sequence[Message], prompt: bool = False) -> str:
         """`prompt` adds the generation prompt."""
         return self.render([self.entry(message) for message in messages], prompt)
 
     def render(self, entries: list[dict[str, Any]], prompt: bool = False) -> str:
-        if self.tokenizer.chat_template is None:
+        if self.template is None and self.tokenizer.chat_template is None:
             raise UserError(
                 "The tokenizer has no chat template, as is usual for a base model. Add dataset.chat_template=FILE, "
                 "or train on plain text with dataset=prompt_completion dataset.as_chat=false."
@@ -93,14 +95,20 @@ class Renderer:
         tools = [tool.get("function", tool) if self.style.bare_tools else tool for tool in self.tools]
         try:
             text: str = self.tokenizer.apply_chat_template(
-                entries, tools=tools or None, add_generation_prompt=prompt, tokenize=False, **self.variables
+                entries,
+                tools=tools or None,
+                chat_template=self.template,
+                add_generation_prompt=prompt,
+                tokenize=False,
+                **self.variables,
             )
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}") from None
         except Exception as error:  # a template is a program, and can fail in any way
-            needs_input = isinstance(error, jinja2.UndefinedError | TypeError)
-            fix = ". It may need the record to have tools, or a variable in dataset.template_kwargs" * needs_input
-            raise BadRecord(f"the chat template refuses the conversation: {first_line(error)}{fix}") from None
+            problem = f"the chat template refuses the conversation: {first_line(error)}"
+            if isinstance(error, jinja2.UndefinedError | TypeError):
+                problem += ". It may need the record to have tools, or a variable in dataset.template_kwargs"
+            raise BadRecord(problem) from None
         return text.replace(json.dumps(BREAK)[1:-1], BREAK)  # as `tojson(ensure_ascii=true)` spells it
 
     def entry(self, message: Message) -> dict[str, Any]:

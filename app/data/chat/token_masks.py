@@ -5,85 +5,120 @@ it. The tokens are spelt out instead, each control token as one character that n
 """
 
 import functools
-import os
 import re
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from app.config import DatasetConfig
-from app.data.chat.masking import inline_hidden
-from app.data.chat.template import Renderer
-from app.data.record import BadRecord, Message
+from app.data.chat.probe import TemplateTraits
+from app.data.record import BadRecord
 from app.data.sample import Draft, Sample
 from app.data.tokenize.encoder import Encoder, Span
 from app.data.tokenize.spans import blocks
+from app.data.tokenize.train_on import Supervision
 from app.messages import UserError
 
-CHATML = ("<|im_start|>assistant\n", "<|im_end|>")
 _FIRST_STAND_IN = 0x100000  # a plane for private use
 _STAND_INS = re.compile(f"[{chr(_FIRST_STAND_IN)}-{chr(0x10FFFF)}]")
 _TOOL_ROLES = ("tool", "ipython", "function", "observation")
 
 
+@dataclass(frozen=True)
+class Turns:
+    """How an assistant's turn begins, and each way in which it can end."""
+
+    header: str
+    endings: tuple[str, ...]
+
+    @classmethod
+    def chatml(cls) -> "Turns":
+        return cls("<|im_start|>assistant\n", ("<|im_end|>",))
+
+    @classmethod
+    def of(cls, traits: TemplateTraits) -> "Turns":
+        if traits.text_ending.stop is None or not traits.assistant_header.strip():
+            raise UserError(
+                "The chat template does not show how an assistant's turn begins and ends. "
+                "Set dataset.markers.assistant to those two delimiters, or add dataset.plain_text=true."
+            )
+        stops = (traits.text_ending.stop, traits.call_ending.stop, traits.earlier_stop)
+        return cls(traits.assistant_header, tuple(filter(None, stops)))
+
+
+class _Turn(NamedTuple):
+    """Character positions in the spelt-out tokens."""
+
+    start: int
+    stop_start: int
+    end: int
+    """Equal to `stop_start` in a turn that was cut short."""
+
+
 class TokenMasker:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, encoder: Encoder, config: DatasetConfig) -> None:
-        self._tokenizer, self._encoder, self._train_on = tokenizer, encoder, config.train_on
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, encoder: Encoder, supervision: Supervision, turns: Turns
+    ) -> None:
+        self._tokenizer, self._encoder, self._header = tokenizer, encoder, turns.header
         self._stand_ins = {token: chr(_FIRST_STAND_IN + at) for at, token in enumerate(encoder.controls.values())}
         self._spelling = functools.cache(self._spell_token)
         self._anchor = encoder.encode("a").ids
-        markers = config.markers
-        self._turn = tuple(markers.assistant or _from_template(tokenizer, encoder, config))
-        inline = {
-            name: [*map(self._spell, getattr(markers, name))] for name in ("reasoning", "tool_call", "tool_response")
-        }
-        self._markers = replace(markers, **inline)
+        markers = supervision.markers
+        spelt_markers = replace(
+            markers,
+            reasoning=[*map(self._spell, markers.reasoning)],
+            tool_call=[*map(self._spell, markers.tool_call)],
+            tool_response=[*map(self._spell, markers.tool_response)],
+        )
+        self._supervision = replace(supervision, markers=spelt_markers)
         # A generation prompt may go on to open the reasoning, which the model then does not write.
-        header, opened, rest = self._turn[0].partition(markers.reasoning[0])
+        header, opened, rest = turns.header.partition(markers.reasoning[0])
         self._answer = re.compile(f"{self._pattern(header)}(?:{self._pattern(opened + rest)})?")
-        self._end = re.compile(self._pattern(self._turn[1]))
-        self._stop_ids = frozenset(encoder.encode(self._turn[1]).ids[-1:]) & encoder.control_ids
+        self._ending = re.compile("|".join(map(self._pattern, turns.endings)))
         roles = [self._pattern(header.replace("assistant", role)) for role in _TOOL_ROLES if "assistant" in header]
         self._tool_turn = re.compile("|".join(roles) or "(?!)")
 
     def draft(self, ids: NDArray[np.int32]) -> Draft:
         spellings = list(map(self._spelling, ids.tolist()))
-        text, ends = "".join(spellings), np.cumsum(list(map(len, spellings)))
+        text, token_ends = "".join(spellings), np.cumsum(list(map(len, spellings)))
         answers = self._turns(text, self._answer)
         if not answers:
             raise BadRecord(
-                f"no assistant turn was found, which would begin with {self._turn[0]!r}. To train on every token, "
+                f"no assistant turn was found, which would begin with {self._header!r}. To train on every token, "
                 "add dataset.plain_text=true. For other delimiters, set dataset.markers.assistant"
             )
-
-        def touched(spans: list[Span]) -> NDArray[np.bool_]:
-            found = np.zeros(len(ids), dtype=np.bool_)
-            for start, end in spans:
-                found[np.searchsorted(ends, start, "right") : np.searchsorted(ends, end) + 1] |= start < end
-            return found
-
-        trained = answers if self._train_on.history else answers[-1:]
-        hidden = [span for span in answers if span not in trained]
-        for start, end in trained:
-            inside = inline_hidden(text[start : end - 1], self._train_on, self._markers)
-            hidden += [(start + left, start + right) for left, right in inside]
-        if self._train_on.prompts:
-            trained = [(0, answers[-1][1])]
-            hidden += self._turns(text, self._tool_turn) + blocks(text, self._markers.tool_response)
-        supervised = touched(trained) & ~touched(hidden)
+        shown, hidden = self._spans(text, answers)
+        supervised = _touched(token_ends, shown) & ~_touched(token_ends, hidden)
         supervised[0] = False
-        answer_ends = tuple(int(np.searchsorted(ends, end)) + 1 for _, end in answers)
-        return Draft(Sample(ids, supervised), answer_ends, self._stop_ids)
+        answer_ends = tuple(int(np.searchsorted(token_ends, answer.end)) + 1 for answer in answers)
+        stops = {
+            int(ids[end - 1]) for end, turn in zip(answer_ends, answers, strict=True) if turn.end > turn.stop_start
+        }
+        return Draft(Sample(ids, supervised), answer_ends, frozenset(stops) & self._encoder.control_ids)
 
-    def _turns(self, text: str, header: re.Pattern[str]) -> list[Span]:
-        """From after each header through the end of its turn. A sample may have been cut inside its last."""
+    def _spans(self, text: str, answers: list[_Turn]) -> tuple[list[Span], list[Span]]:
+        """The characters that are trained, and the exceptions among them."""
+        supervision = self._supervision
+        trained = supervision.trained_answers(answers)
+        hidden = [(answer.start, answer.end) for answer in answers if answer not in trained]
+        for start, stop_start, end in trained:
+            inside = supervision.hidden_in_answer(text[start:stop_start], text[stop_start:end])
+            hidden += [(start + left, start + right) for left, right in inside]
+        if not supervision.train_on.prompts:
+            return [(answer.start, answer.end) for answer in trained], hidden
+        hidden += [(turn.start, turn.end) for turn in self._turns(text, self._tool_turn)]
+        return [(0, answers[-1].end)], hidden + blocks(text, supervision.markers.tool_response)
+
+    def _turns(self, text: str, header: re.Pattern[str]) -> list[_Turn]:
+        """From after each header through the end of its turn."""
         turns, at = [], 0
         while found := header.search(text, at):
-            end = self._end.search(text, found.end())
-            at = end.end() if end else len(text)
-            turns.append((found.end(), at))
+            ending = self._ending.search(text, found.end())
+            stop_start, at = ending.span() if ending else (len(text), len(text))
+            turns.append(_Turn(found.end(), stop_start, at))
         return turns
 
     def _spell(self, text: str) -> str:
@@ -98,24 +133,14 @@ class TokenMasker:
             return self._stand_ins[token]
         # Decoded alone, a token may lose the space that it begins with.
         decode = functools.partial(self._tokenizer.decode, clean_up_tokenization_spaces=False)
-        return _STAND_INS.sub("?", decode([*self._anchor, token])[len(decode(self._anchor)) :]) or "?"
+        spelling = decode([*self._anchor, token])[len(decode(self._anchor)) :]
+        return _STAND_INS.sub("?", spelling) or "?"
 
 
-def _from_template(tokenizer: PreTrainedTokenizerBase, encoder: Encoder, config: DatasetConfig) -> tuple[str, str]:
-    """What the generation prompt adds, and what follows an answer's text through the first control token."""
-    if tokenizer.chat_template is None:
-        return CHATML
-    render, question = Renderer(tokenizer, (), config.template_kwargs), [Message("user", "Question")]
-    bare, prompt, whole = (
-        render(question),
-        render(question, prompt=True),
-        render([*question, Message("assistant", "Reply")]),
-    )
-    header = prompt[len(os.path.commonprefix([bare, prompt])) :] or prompt.rpartition("Question")[2]
-    ending = whole.rpartition("Reply")[2]
-    if not (stop := encoder.pattern.search(ending)) or not header.strip():
-        raise UserError(
-            "The chat template does not show how an assistant's turn begins and ends. "
-            "Set dataset.markers.assistant to those two delimiters, or add dataset.plain_text=true."
-        )
-    return header, stop[0]
+def _touched(token_ends: NDArray[np.int64], spans: Iterable[Span]) -> NDArray[np.bool_]:
+    """Which tokens have a character in one of the spans."""
+    found = np.zeros(len(token_ends), dtype=np.bool_)
+    for start, end in spans:
+        if start < end:
+            found[np.searchsorted(token_ends, start, "right") : np.searchsorted(token_ends, end) + 1] = True
+    return found

@@ -37,6 +37,11 @@ def read_messages(value: Any, what: str) -> list[Message]:
     return messages
 
 
+def as_messages(value: Any, role: str, what: str) -> list[Message]:
+    """Text is one message in this role."""
+    return read_messages(value, what) if isinstance(value, list | dict) else [Message(role, as_text(value, what))]
+
+
 def read_tools(value: Any) -> tuple[dict[str, Any], ...]:
     """Definitions in the `{"type": "function", "function": …}` form, whichever they came in."""
     tools = as_structure(value, "the tool list") or []

@@ -1,13 +1,37 @@
-"""Preference pairs, in the forms that people save them."""
+"""`dataset=preference`: a chosen and a rejected answer, in the forms that people save them."""
 
 import os
 import re
 from dataclasses import replace
 from typing import Any
 
-from app.data.formats.messages import read_messages
-from app.data.record import BadRecord, Message
-from app.data.sources.fields import as_text
+from app.config import DatasetConfig
+from app.data.formats.columns import USUAL_NAMES, conversation, plain_completion, required
+from app.data.formats.messages import as_messages
+from app.data.record import BadRecord, Message, Pair, Record
+from app.data.sources.fields import Fields, as_text, find, get
+
+
+def read(fields: Fields, config: DatasetConfig) -> Record:
+    if isinstance(request := get(fields, "input"), dict):  # as OpenAI's files hold the messages and tools
+        fields = fields | request
+    sides = required(fields, "chosen", config), required(fields, "rejected", config)
+    prompt = _prompt(fields, config)
+    if config.as_chat or any(isinstance(value, list | dict) for value in (prompt, *sides)):
+        return Pair(*(conversation(side, fields, config) for side in message_sides(prompt, *sides)))
+    prompt, *answers = text_sides(prompt, *sides)
+    return Pair(*(plain_completion(prompt, answer, fields, config) for answer in answers))
+
+
+def _prompt(fields: Fields, config: DatasetConfig) -> Any:
+    """None if the sides hold it."""
+    if config.columns.prompt:
+        return required(fields, "prompt", config)
+    prompt = get(fields, "prompt", *USUAL_NAMES["messages"], "question")
+    if prompt is None and find(fields, "instruction"):
+        parts = (as_text(get(fields, name) or "", f"the {name}") for name in ("instruction", "input"))
+        return "\n\n".join(part for part in parts if part.strip())
+    return prompt
 
 
 def text_sides(prompt: Any, chosen: Any, rejected: Any) -> tuple[str, str, str]:
@@ -41,8 +65,3 @@ def message_sides(prompt: Any, chosen: Any, rejected: Any) -> tuple[list[Message
         raise BadRecord("the pair has no prompt, and its sides do not begin alike. Set dataset.columns.prompt")
     context = [replace(message, trained=False) for message in context]
     return context + sides[0], context + sides[1]
-
-
-def as_messages(value: Any, role: str, what: str) -> list[Message]:
-    """Text is one message in this role."""
-    return read_messages(value, what) if isinstance(value, list | dict) else [Message(role, as_text(value, what))]

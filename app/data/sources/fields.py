@@ -6,8 +6,10 @@ from typing import Any
 from app.data.record import BadRecord
 from app.data.sources.rows import Row, parse_json
 
+Fields = dict[str, Any]
 
-def find(fields: dict[str, Any], *names: str) -> str | None:
+
+def find(fields: Fields, *names: str) -> str | None:
     """The key of the first of these names that is there. An exact match wins over one in another case."""
     for name in names:
         if name in fields:
@@ -18,7 +20,7 @@ def find(fields: dict[str, Any], *names: str) -> str | None:
     return None
 
 
-def get(fields: dict[str, Any], *names: str) -> Any:
+def get(fields: Fields, *names: str) -> Any:
     """The first value under these names that is not null."""
     folded = {key.strip().lower(): value for key, value in fields.items()}
     for name in names:

@@ -28,12 +28,12 @@ _CELL_NAME = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 
 
 class FilePosition(NamedTuple):
-    """A place in a file, between two rows."""
+    """Between two rows."""
 
     rows: int = 0
     line: int = 0
     offset: int = 0
-    """What `tell` gave there, in a file of lines. Other files are gone through from their start."""
+    """What `tell` gave there, in a file of lines. Other files are read again from their start."""
 
 
 class Unreadable(UserError):
@@ -53,7 +53,7 @@ def read_rows(path: Path, name: str, delimiter: str | None) -> Iterator[Row]:
 def read_from(
     location: str, name: str, delimiter: str | None, start: FilePosition | None
 ) -> Iterator[tuple[Row, FilePosition]]:
-    """The rows of a path or URL after `start`, each with the mark after it. Without a start, marks have no offset."""
+    """The rows of a path or URL after `start`, each with the position after it. Offsets need a `start`."""
     suffix, at = file_format(name), start or FilePosition()
     if suffix is None:
         known = ", ".join((*FORMATS, *PLAIN_TEXT))
@@ -122,7 +122,8 @@ def _json_values(text: str, name: str) -> Iterator[Row]:
 
     decoder, at, line, counted = json.JSONDecoder(), skip(0), 1, 0
     in_array = text.startswith("[", at)
-    at = skip(at + in_array)
+    if in_array:
+        at = skip(at + 1)
     try:
         while not text.startswith("]", at) if in_array else at < len(text):
             line, counted = line + text.count("\n", counted, at), at
@@ -162,15 +163,15 @@ def _delimited(file: TextIO, name: str, delimiter: str) -> Iterator[Row]:
         raise UserError(f"{name}:{next_line}: not valid CSV: {error}. Check quotes and dataset.delimiter.") from None
 
 
-def _header(cells: list[str], place: str, delimiter: str) -> list[str]:
+def _header(cells: list[str], origin: str, delimiter: str) -> list[str]:
     header = [cell.strip() for cell in cells]
     for other, plural in _CELL_NAME.items():
         if len(header) == 1 and other != delimiter and other in header[0]:
-            raise UserError(f"{place}: the columns are separated by {plural}. Add \"dataset.delimiter='{other}'\".")
+            raise UserError(f"{origin}: the columns are separated by {plural}. Add \"dataset.delimiter='{other}'\".")
     if len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]):
-        warn(f"{place}: a space follows each separator. In the records, it is trained as part of the text.")
+        warn(f"{origin}: a space follows each separator. In the records, it is trained as part of the text.")
     if repeated := next((name for name in header if name and header.count(name) > 1), None):
-        raise UserError(f"{place}: two columns are named {repeated}. Rename one.")
+        raise UserError(f"{origin}: two columns are named {repeated}. Rename one.")
     return header
 
 

@@ -7,10 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from app.data.record import BadRecord
-from app.data.sources.fields import find
+from app.data.sources.fields import Fields, find
 from app.messages import UserError
-
-Fields = dict[str, Any]
 
 _WORDS = {"true": True, "false": False, "null": None}
 _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
@@ -27,7 +25,8 @@ _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
 
 class RowFilter:
     def __init__(self, text: str) -> None:
-        self._unseen: set[str] = set()
+        self.unseen_columns: set[str] = set()
+        """Those that no row so far has had."""
         try:
             self.keeps = self._test(ast.parse(text.strip(), mode="eval").body)
         except (SyntaxError, ValueError, KeyError, TypeError, RecursionError):
@@ -35,11 +34,6 @@ class RowFilter:
                 f"dataset.filter cannot read `{text}`. Compare a column with a value, as in `label == true` "
                 'or `reward >= 0.5 and info.kind in ["a", "b"]`.'
             ) from None
-
-    def require_columns(self) -> None:
-        """Call after the last row: a column that no row had is a typing error."""
-        if self._unseen:
-            raise UserError(f"dataset.filter names the column `{min(self._unseen)}`, which no record has.")
 
     def _test(self, node: ast.expr) -> Callable[[Fields], bool]:
         if isinstance(node, ast.BoolOp):
@@ -56,7 +50,7 @@ class RowFilter:
         if isinstance(wanted, list) != isinstance(node.ops[0], ast.In | ast.NotIn):
             raise ValueError
         as_text = isinstance(wanted[0] if isinstance(wanted, list) and wanted else wanted, str)
-        self._unseen.add(column)
+        self.unseen_columns.add(column)
 
         def comparison(row: Fields) -> bool:
             value = self._value(row, column)
@@ -78,7 +72,7 @@ class RowFilter:
             if key is None:
                 return None
             value = value[key]
-        self._unseen.discard(column)
+        self.unseen_columns.discard(column)
         return value
 
 

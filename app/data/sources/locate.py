@@ -37,7 +37,7 @@ class Source(Protocol):
     def count(self) -> int: ...
 
     def rows(self, indices: Indices | None = None) -> Iterator[tuple[int, Row]]:
-        """The rows at ascending 0-based places (or all), each with its file's place in `names`."""
+        """The rows at ascending 0-based indices (or all), each with its file's index in `names`."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Files:
             return
         numbered = enumerate(rows)
         for wanted in indices:
-            yield next(row for place, row in numbered if place == wanted)
+            yield next(row for index, row in numbered if index == wanted)
 
 
 @dataclass(frozen=True)
@@ -88,8 +88,8 @@ class Table:
         indices = np.arange(len(self.table)) if indices is None else indices
         for start in range(0, len(indices), 1024):
             chunk = indices[start : start + 1024].tolist()
-            for place, row in zip(chunk, self.table.with_format("arrow")[chunk].to_pylist(), strict=True):
-                yield 0, table_row(place + 1, row)
+            for index, row in zip(chunk, self.table.with_format("arrow")[chunk].to_pylist(), strict=True):
+                yield 0, table_row(index + 1, row)
 
 
 def open_source(config: DatasetConfig, split: str) -> Source:
@@ -123,9 +123,7 @@ def list_files(config: DatasetConfig, split: str) -> list[str]:
         _require_local(config)
         _require_split(name, split, ["train"])
         return [str(file.absolute()) for file in _data_files(path, name, config.kind)]
-    raise UserError(
-        f"{name} is not made of {', '.join(FORMATS)} files, which a stream reads. Add dataset.streaming=false."
-    )
+    raise UserError(f"{name} cannot be streamed: that needs {', '.join(FORMATS)} files. Add dataset.streaming=false.")
 
 
 def _path(config: DatasetConfig) -> Path:
@@ -171,7 +169,9 @@ def _data_files(path: Path, name: str, kind: DatasetKind) -> list[Path]:
         warn(f"{name}: {len(others)} file(s) of other types are not read, such as {others[0]}.")
     held_out = [file for file in paths if _HELD_OUT_NAME.search(file.name.lower())]
     if 0 < len(held_out) < len(paths):
-        warn(f"All files of {name} make one split, {held_out[0].name} too. To hold it out, use dataset.eval_path.")
+        warn(
+            f"All files of {name} are trained on, including {held_out[0].name}. To hold it out, use dataset.eval_path."
+        )
     return paths
 
 
@@ -217,7 +217,7 @@ def _hub_files(config: DatasetConfig, name: str, split: str) -> tuple[Any, list[
 
 def _texts(config: DatasetConfig) -> list[str]:
     """`datasets` would make each line of a text file a document."""
-    return ["text"] * (config.kind is DatasetKind.text)
+    return ["text"] if config.kind is DatasetKind.text else []
 
 
 def _is_plain(builder: Any, files: Sequence[str], builders: Sequence[str]) -> bool:
@@ -234,6 +234,6 @@ def _on_hub(name: str) -> Iterator[None]:
         raise
     except Exception as error:  # the hub's client and the builders have no common base class
         raise UserError(
-            f"{name} is no local file, and could not be loaded as a hub data set: {first_line(error)}\n"
+            f"{name} is not a local file, and could not be loaded as a hub data set: {first_line(error)}\n"
             "Check the name, dataset.config_name and the network, or set dataset.path to a file or folder."
         ) from None

@@ -30,7 +30,7 @@ class Shard:
     """Stays the same when the source moves, and when another shard is lost."""
 
     def rows(self, config: DatasetConfig, start: FilePosition | None = None) -> Iterator[tuple[Row, FilePosition]]:
-        """Each with the mark after it."""
+        """Each with the position after it."""
         return read_from(self.location, self.location, config.delimiter, start or FilePosition())
 
 
@@ -96,4 +96,4 @@ class FirstRows:
         rows = ((index, row) for index, shard in enumerate(self.shards) for row, _ in shard.rows(self.config))
         wanted = None if indices is None else set(indices.tolist())
         numbered = enumerate(itertools.islice(rows, self.limit))
-        return (row for place, row in numbered if wanted is None or place in wanted)
+        return (row for index, row in numbered if wanted is None or index in wanted)

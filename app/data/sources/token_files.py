@@ -92,7 +92,7 @@ def _flat(path: Path, config: DatasetConfig) -> tuple[TokenFile, NDArray[np.int6
         try:
             saved = np.load(path, mmap_mode="r")
         except (ValueError, EOFError) as error:
-            raise UserError(f"{path} is cut short, or is no array of numbers: {first_line(error)}") from None
+            raise UserError(f"{path} is cut short, or is not an array of numbers: {first_line(error)}") from None
         if saved.ndim != 1 or saved.dtype.kind not in "iu":
             raise UserError(f"{path} should be one row of integers, and is {saved.dtype} of shape {saved.shape}.")
         file = TokenFile(str(path.absolute()), saved.dtype.str, saved.offset, len(saved))

@@ -2,58 +2,85 @@
 
 import hashlib
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from app.config import DatasetConfig, Overlong
 from app.data.issues import DataIssue, IssueCounts
+from app.data.sources.selection import RowSelector
 from app.data.sources.token_files import TokenFile, TokenFiles
-from app.data.store.build import choose
-from app.data.store.token_store import Chunk
+from app.data.store.chunk import Chunk
+from app.data.tokenize.overlong import Ints, LengthLimit, TooLong
 from app.messages import UserError
 
 _SCANNED_TOKENS = 2**24
 
 
-def map_chunks(source: TokenFiles, config: DatasetConfig, vocabulary: int, eos: int | None) -> Iterator[Chunk]:
-    if config.filter is not None:
-        raise UserError("Files of tokens have no columns to filter by. Add dataset.filter=null.")
-    issue_counts = IssueCounts()
-    chosen = choose(source, config, issue_counts)
-    ranks = np.full(source.count(), -1)
-    ranks[chosen] = np.arange(len(chosen))
-    yield Chunk(issue_counts=issue_counts, stop_ids=set() if eos is None else {eos})
+@dataclass(frozen=True)
+class _Runs:
+    """Runs of one file's tokens. Each array has an entry for each run."""
+
+    documents: Ints
+    """In which the run begins."""
+    starts: Ints
+    lengths: Ints
+
+    def where(self, chosen: NDArray[np.bool_]) -> "_Runs":
+        return _Runs(self.documents[chosen], self.starts[chosen], self.lengths[chosen])
+
+
+def map_chunks(
+    source: TokenFiles, config: DatasetConfig, limit: LengthLimit, vocabulary: int, eos: int | None
+) -> Iterator[Chunk]:
+    for key in ("filter", "transform", "_target_"):
+        if getattr(config, key) is not None:
+            raise UserError(f"Files of plain tokens are memory-mapped, not read as rows. Add dataset.{key}=null.")
+    selection = Chunk(stop_ids=set() if eos is None else {eos})
+    chosen = RowSelector(config, source.names).choose(source, selection.issue_counts)
+    split_indices = np.full(source.count(), -1)
+    split_indices[chosen] = np.arange(len(chosen))
+    yield selection
 
     first_document = first_token = 0
     for index, (file, bounds, name) in enumerate(zip(source.files, source.bounds, source.names, strict=True)):
         largest, digest = _scan(file, bounds, name, vocabulary)
         chunk = Chunk(mapped=[file], largest_id=largest, digest=digest)
-        documents = np.flatnonzero(ranks[first_document : first_document + len(bounds) - 1] >= 0)
-        documents, starts, lengths = _pieces(documents, bounds, name, config, chunk.issue_counts)
+        documents = np.flatnonzero(split_indices[first_document : first_document + len(bounds) - 1] >= 0)
+        cutter = _Cutter(file.map(), bounds, name, limit, chunk.issue_counts)
+        samples = cutter.concatenated(documents) if config.concatenate else cutter.separate(documents)
         chunk.arrays = {
-            "starts": first_token + starts,
-            "lengths": lengths,
-            "supervised": lengths - 1,
-            "sample_counts": np.ones_like(lengths),
-            "places": first_document + documents,
-            "ranks": ranks[first_document + documents],
-            "files": np.full_like(lengths, index),
-            "lines": documents + 1,
+            "starts": first_token + samples.starts,
+            "lengths": samples.lengths,
+            "supervised": samples.lengths - 1,
+            "sample_counts": np.ones_like(samples.lengths),
+            "source_indices": first_document + samples.documents,
+            "split_indices": split_indices[first_document + samples.documents],
+            "transform_indices": np.zeros_like(samples.lengths),
+            "files": np.full_like(samples.lengths, index),
+            "lines": samples.documents + 1,
         }
+        if limit.rule is Overlong.truncate_left:
+            chunk.arrays["opening_starts"] = first_token + bounds[samples.documents]
+            chunk.arrays["opening_lengths"] = samples.lengths - (bounds[samples.documents + 1] - samples.starts)
         yield chunk
-        first_document, first_token = first_document + len(bounds) - 1, first_token + file.count
+        first_document += len(bounds) - 1
+        first_token += file.count
 
 
-def _scan(file: TokenFile, bounds: NDArray[np.int64], name: str, vocabulary: int) -> tuple[int, str]:
+def _scan(file: TokenFile, bounds: Ints, name: str, vocabulary: int) -> tuple[int, str]:
     """The largest id, and the digest of the contents."""
     digest, largest = hashlib.sha256(), 0
     for start in range(0, file.count, _SCANNED_TOKENS):
         count = min(_SCANNED_TOKENS, file.count - start)
         ids = np.fromfile(file.path, file.dtype, count, offset=file.offset + start * np.dtype(file.dtype).itemsize)
         digest.update(ids.data)
-        if not (ids.min() >= 0 and ids.max() < vocabulary) or (ids.dtype.kind == "f" and (ids % 1).any()):
-            at = int((~((ids >= 0) & (ids.astype(np.float64) < vocabulary) & (ids % 1 == 0))).argmax())
+        has_fractions = ids.dtype.kind == "f" and (ids % 1).any()
+        if has_fractions or not (ids.min() >= 0 and ids.max() < vocabulary):
+            valid = (ids >= 0) & (ids.astype(np.float64) < vocabulary) & (ids % 1 == 0)
+            at = int(valid.argmin())
             raise UserError(
                 f"{name}:{np.searchsorted(bounds, start + at, side='right')}: the token id {ids[at]} is outside the "
                 f"tokenizer's {vocabulary:,}. Use the model that it was made for, and check any dataset.token_type."
@@ -62,46 +89,75 @@ def _scan(file: TokenFile, bounds: NDArray[np.int64], name: str, vocabulary: int
     return largest, digest.hexdigest()
 
 
-def _pieces(
-    documents: NDArray[np.int64], bounds: NDArray[np.int64], name: str, config: DatasetConfig, issue_counts: IssueCounts
-) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
-    """Each sample's document, start and length."""
-    limit, starts, lengths = config.max_length, bounds[documents], np.diff(bounds)[documents]
+@dataclass(frozen=True)
+class _Cutter:
+    """Cuts the chosen documents of one file into samples."""
 
-    def note(kind: DataIssue, which: NDArray[np.bool_]) -> None:
-        issue_counts.add(kind.name, int(which.sum()), *(f"{name}:{at + 1}" for at in documents[which][:3]))
+    tokens: NDArray[Any]
+    bounds: Ints
+    name: str
+    limit: LengthLimit
+    counts: IssueCounts
 
-    if config.concatenate and len(documents):
-        # Neighbours in the file make one run, which is then cut as a long document is.
-        opens = np.flatnonzero(np.diff(documents, prepend=-2) > 1)
-        documents, starts, lengths = documents[opens], starts[opens], np.add.reduceat(lengths, opens)
-    elif (long := lengths > limit).any():
-        if config.overlong is Overlong.error:
-            raise UserError(
-                f"{name}:{documents[long][0] + 1}: the document has {lengths[long][0]:,} tokens, over "
-                f"dataset.max_length={limit}. Raise that, or add dataset.overlong=split."
-            )
-        note(
-            {Overlong.split: DataIssue.SPLIT, Overlong.drop: DataIssue.TOO_LONG}.get(
-                config.overlong, DataIssue.TRUNCATED
-            ),
-            long,
-        )
-        if config.overlong is Overlong.drop:
-            documents, starts, lengths = documents[~long], starts[~long], lengths[~long]
-        elif config.overlong is not Overlong.split:
-            starts = starts + np.maximum(lengths - limit, 0) * (config.overlong is Overlong.truncate_left)
-            lengths = np.minimum(lengths, limit)
+    def concatenated(self, documents: Ints) -> _Runs:
+        """Neighbours in the file make one run, which is cut wherever a row ends."""
+        runs = self._whole(documents)
+        if len(documents):
+            firsts = np.flatnonzero(np.diff(documents, prepend=-2) > 1)
+            runs = _Runs(documents[firsts], runs.starts[firsts], np.add.reduceat(runs.lengths, firsts))
+        rows, is_later = self._split(runs)
+        rows = replace(rows, documents=np.searchsorted(self.bounds, rows.starts, side="right") - 1)
+        return self._trainable(rows, is_later)
 
-    counts = np.maximum(-(-lengths // limit), 1)
-    offsets = (np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)) * limit
-    documents, starts, lengths = (np.repeat(values, counts) for values in (documents, starts, lengths))
-    starts, lengths = starts + offsets, np.minimum(lengths - offsets, limit)
-    if config.concatenate:
-        documents = np.searchsorted(bounds, starts, side="right") - 1
-    elif limit > 2:
-        alone = np.flatnonzero((lengths == 1) & (offsets > 0))  # a last token takes the one before it along
-        lengths[alone - 1], starts[alone], lengths[alone] = limit - 1, starts[alone] - 1, 2
-    note(DataIssue.NO_ANSWER, (lengths < 2) & (offsets == 0))
-    note(DataIssue.LONE_TOKEN, (lengths < 2) & (offsets > 0))
-    return documents[lengths > 1], starts[lengths > 1], lengths[lengths > 1]
+    def separate(self, documents: Ints) -> _Runs:
+        runs = self._whole(documents)
+        if (long := runs.lengths > self.limit.limit).any():
+            runs = self._shortened(runs, long)
+        pieces, is_later = self._split(runs)
+        if self.limit.limit > 2:
+            # A last piece of one token has nothing to predict, so it takes a token from the piece before.
+            lone = np.flatnonzero((pieces.lengths == 1) & is_later)
+            pieces.lengths[lone - 1] -= 1
+            pieces.starts[lone] -= 1
+            pieces.lengths[lone] += 1
+        return self._trainable(pieces, is_later)
+
+    def _whole(self, documents: Ints) -> _Runs:
+        return _Runs(documents, self.bounds[documents], np.diff(self.bounds)[documents])
+
+    def _shortened(self, runs: _Runs, long: NDArray[np.bool_]) -> _Runs:
+        try:
+            self.limit.refuse_if_asked(int(runs.lengths[long][0]))
+        except TooLong as error:
+            raise UserError(f"{self.name}:{runs.documents[long][0] + 1}: {error}.") from None
+        if self.limit.truncates:
+            self._count(DataIssue.TRUNCATED, runs.documents[long])
+            _, last = self.limit.truncate(self.tokens, runs.starts[long])
+            # A sample that keeps its end starts there. Any first tokens that it keeps too are its opening.
+            runs.starts[long] += np.where(last > 0, runs.lengths[long] - last, 0)
+            runs.lengths[long] = self.limit.limit
+            return runs
+        if self.limit.rule is Overlong.drop:
+            self._count(DataIssue.TOO_LONG, runs.documents[long])
+            return runs.where(~long)
+        self._count(DataIssue.SPLIT, runs.documents[long])
+        return runs
+
+    def _split(self, runs: _Runs) -> tuple[_Runs, NDArray[np.bool_]]:
+        """Pieces of at most the limit, and whether each follows another of the same run."""
+        limit = self.limit.limit
+        counts = np.maximum((runs.lengths + limit - 1) // limit, 1)
+        first_pieces = np.cumsum(counts) - counts
+        offsets = (np.arange(counts.sum()) - np.repeat(first_pieces, counts)) * limit
+        starts = np.repeat(runs.starts, counts) + offsets
+        lengths = np.minimum(np.repeat(runs.lengths, counts) - offsets, limit)
+        return _Runs(np.repeat(runs.documents, counts), starts, lengths), offsets > 0
+
+    def _trainable(self, pieces: _Runs, is_later: NDArray[np.bool_]) -> _Runs:
+        too_short = pieces.lengths < 2
+        self._count(DataIssue.NO_ANSWER, pieces.documents[too_short & ~is_later])
+        self._count(DataIssue.LONE_TOKEN, pieces.documents[too_short & is_later])
+        return pieces.where(~too_short)
+
+    def _count(self, issue: DataIssue, documents: Ints) -> None:
+        self.counts.add(issue.name, len(documents), *(f"{self.name}:{at + 1}" for at in documents[:3]))

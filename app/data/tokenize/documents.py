@@ -1,4 +1,4 @@
-"""Raw text as samples: documents that are split at line ends, or joined and cut."""
+"""Raw text as samples: documents that are split at line ends, or concatenated and cut."""
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
@@ -56,8 +56,10 @@ def cut_rows(documents: Iterable[tuple[Ids, T]], length: int) -> Iterator[Cut[T]
         start = 0
         while start < len(ids):
             held.append((ids[start : start + room], document))
-            start = used = start + len(held[-1][0])
-            if not (room := room - len(held[-1][0])):
+            taken = len(held[-1][0])
+            start = used = start + taken
+            room -= taken
+            if not room:
                 yield row(held, used)
                 held, room = [], length
     if held:

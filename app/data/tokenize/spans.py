@@ -32,8 +32,15 @@ def closed_blocks(text: str, markers: Iterable[str]) -> list[Span]:
     return [block.span() for block in re.finditer(f"{opening}(?:(?!{opening}).)*?{closing}", text, re.S)]
 
 
+def without(text: str, spans: list[Span]) -> str:
+    """The spans must be in order, and not overlap."""
+    for start, end in reversed(spans):
+        text = text[:start] + text[end:]
+    return text
+
+
 def changed(text: str, variant: str) -> Span:
-    """The run of `text` that `variant` has otherwise."""
+    """The run of `text` in which it differs from `variant`."""
     start = len(os.path.commonprefix([text, variant]))
     return start, len(text) - len(os.path.commonprefix([text[start:][::-1], variant[start:][::-1]]))
 

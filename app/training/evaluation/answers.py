@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from app.config import Config, Objective
 from app.data.dataset import Data
+from app.data.sample import Sample
 from app.messages import say
+from app.model.traits import Architecture
 from app.training.engine import Engine
 
 _ANSWER_TOKENS = 64
@@ -18,37 +19,30 @@ _TEXT_PROMPT_TOKENS = 32
 
 
 class Answers:
-    """Prompts are the first held-out samples up to their first supervised token, or a text's opening."""
+    """For the first `count` held-out samples or, with none held out, training samples."""
 
-    def __init__(self, engine: Engine, data: Data, tokenizer: PreTrainedTokenizerBase, config: Config) -> None:
-        count = config.train.show_answers
-        if count and config.objective.name is Objective.prefix_lm:
+    def __init__(self, engine: Engine, data: Data, tokenizer: PreTrainedTokenizerBase, count: int) -> None:
+        if count and not engine.objective.can_generate:
             count = 0
             if engine.mesh.is_main:
-                say("No answers are shown, since transformers' `generate` would read their prompts causally.")
-        self._engine, self._tokenizer, self._stop_ids = engine, tokenizer, data.stop_ids
+                say("No sample answers are shown: transformers' `generate` cannot read a prompt bidirectionally.")
+        self._engine, self._tokenizer = engine, tokenizer
+        self._context = max(Architecture(engine.model.config).context, data.longest)
         self._prompts: list[list[int]] = []
-        self._limits: list[int] = []
         self._texts: list[dict[str, str]] = []
-        text = engine.loss_model.model.config.get_text_config()
-        context = max(getattr(text, "max_position_embeddings", None) or 2**31, data.longest)
-        corpus = next(iter(data.held_out.values()), data.train)
+        corpus = next(iter(data.held_out.values()), data.inspected)
         for index in range(min(count, len(corpus.lengths))):
-            sample = corpus.sample(index)
-            start = int(sample.supervised.argmax())
-            end = start + int(np.append(sample.supervised[start:], False).argmin())
-            if start == 1:  # plain text
-                start, end = min(max(len(sample) // 2, 1), _TEXT_PROMPT_TOKENS), len(sample)
-            self._prompts.append(sample.input_ids[:start].tolist())
-            self._limits.append(min(_ANSWER_TOKENS, context - start))
-            prompt = tokenizer.decode(self._prompts[-1])
-            prompt = "…" * (len(prompt) > _PROMPT_CHARACTERS) + prompt[-_PROMPT_CHARACTERS:]
-            expected = tokenizer.decode(sample.input_ids[start:end][:_ANSWER_TOKENS].tolist())
-            self._texts.append({"prompt": prompt, "expected": expected})
+            prompt, answer = _first_exchange(corpus.sample(index))
+            shown = tokenizer.decode(prompt)
+            if len(shown) > _PROMPT_CHARACTERS:
+                shown = "…" + shown[-_PROMPT_CHARACTERS:]
+            self._prompts.append(prompt)
+            self._texts.append({"prompt": shown, "expected": tokenizer.decode(answer[:_ANSWER_TOKENS])})
 
-    def ask(self, when: str) -> None:
-        for prompt, limit, texts in zip(self._prompts, self._limits, self._texts, strict=True):
-            texts[when] = self._tokenizer.decode(self._engine.generate(prompt, limit, self._stop_ids))
+    def generate(self, when: str, stop_ids: list[int]) -> None:
+        for prompt, texts in zip(self._prompts, self._texts, strict=True):
+            limit = min(_ANSWER_TOKENS, self._context - len(prompt))
+            texts[when] = self._tokenizer.decode(self._engine.generate(prompt, limit, stop_ids))
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(self._texts, indent=1), encoding="utf-8")
@@ -57,3 +51,12 @@ class Answers:
         for texts in self._texts:
             for title, text in texts.items():
                 say(f"\n{title.capitalize()}:\n{textwrap.indent(text.strip(), '    ')}")
+
+
+def _first_exchange(sample: Sample) -> tuple[list[int], list[int]]:
+    """The tokens before the first supervised run, and that run. Plain text is cut after its opening."""
+    start = int(sample.supervised.argmax())
+    end = start + int(np.append(sample.supervised[start:], False).argmin())
+    if start == 1:
+        start, end = min(max(len(sample) // 2, 1), _TEXT_PROMPT_TOKENS), len(sample)
+    return sample.input_ids[:start].tolist(), sample.input_ids[start:end].tolist()

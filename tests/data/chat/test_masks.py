@@ -101,7 +101,9 @@ def test_the_context_is_the_inference_prompt_when_the_finished_chat_differs(mask
 def test_an_answer_that_cannot_be_reconciled_is_counted_and_not_guessed(masks):
     template = "{% for m in messages %}{{ messages | length }}{{ m.content }}<|end|>{% endfor %}"
     tokenizer = tiny_tokenizer()
-    with pytest.raises(UserError, match="1 x answer not trained: the template's finished turn cannot be joined"):
+    with pytest.raises(
+        UserError, match="1 x answer not trained: the chat template renders it in a way that cannot follow"
+    ):
         masks(chat("q", "a"), tokenizer=tokenizer, chat_template=template)
 
 

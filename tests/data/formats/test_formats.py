@@ -76,7 +76,7 @@ def test_chat_formats_give_the_same_sample(masks, name):
 def test_a_plain_completion_gets_one_bos_at_most_and_exactly_one_eos(masks, wraps, prompt, completion, expected):
     tokenizer = tiny_tokenizer(None, wraps=wraps)
     assert masks({"prompt": prompt, "completion": completion}, tokenizer=tokenizer, **PLAIN) == [expected]
-    assert masks.data.stop_ids == [tokenizer.eos_token_id] == [tokenizer.pad_token_id]
+    assert masks.data.train.stop_ids == [tokenizer.eos_token_id] == [tokenizer.pad_token_id]
 
 
 def test_a_template_that_plain_text_skips_is_reported(masks):
@@ -143,4 +143,4 @@ def test_a_bad_record_names_its_line_and_can_be_skipped(masks, row, message):
 def test_drops_and_doubtful_records_are_counted_and_printed(masks, capsys):
     assert len(masks(chat("q"), chat(" ", ""), chat("q", "a") | {"label": False})) == 2
     assert masks.issues == {"NO_ANSWER": 1, "EMPTY_ANSWER": 1, "EMPTY_PROMPT": 1, "UNDESIRABLE": 1}
-    assert "1 x record dropped: it has nothing to supervise" in capsys.readouterr().err
+    assert "1 x record dropped: it has no tokens to train on" in capsys.readouterr().err

@@ -33,8 +33,8 @@ def numbered(path, count=50):
     return write_lines(path, [{"prompt": f"n{at}", "completion": "x", "at": at} for at in range(count)])
 
 
-def places(corpus):
-    return [int(part.store.arrays["places"][at]) for part, at in map(corpus.locate, range(len(corpus)))]
+def source_indices(corpus):
+    return [int(part.store.arrays["source_indices"][at]) for part, at in map(corpus.locate, range(len(corpus)))]
 
 
 TEXTS = {
@@ -147,9 +147,9 @@ def test_slices_follow_datasets_shuffle(tmp_path, bounds):
     data = load(
         numbered(tmp_path / "d.jsonl"), kind=DatasetKind.prompt_completion, split=f"train{bounds}", shuffle_seed=42
     )
-    assert places(data.train) == shuffled[span.from_ : span.to]
+    assert source_indices(data.train) == shuffled[span.from_ : span.to]
     texts = [tiny_tokenizer().decode(ids) for ids, _ in pairs(data.train)]
-    assert texts == [f"n{at}x<|im_end|>" for at in places(data.train)]
+    assert texts == [f"n{at}x<|im_end|>" for at in source_indices(data.train)]
 
 
 @pytest.mark.parametrize("cut", ["128", "-1", "33%", "-0.1%"])
@@ -184,7 +184,7 @@ def test_filters(tmp_path, name, rule, kept):
         "\n".join(",".join(map(str, row)) for row in [rows[0], *(r.values() for r in rows)])
     )
     corpus = load(tmp_path / name, kind=DatasetKind.prompt_completion, filter=rule).train
-    assert places(corpus) == kept
+    assert source_indices(corpus) == kept
     assert corpus.parts[0].store.issue_counts.counts["FILTERED"] == 3 - len(kept)
 
 
@@ -197,5 +197,5 @@ def test_a_bad_filter_is_refused(tmp_path, rule, message):
 def test_a_cap_and_a_separate_evaluation_source(tmp_path):
     held = str(numbered(tmp_path / "e.jsonl", 9))
     data = load(numbered(tmp_path / "d.jsonl"), kind=DatasetKind.prompt_completion, max_records=4, eval_path=held)
-    assert places(data.train) == [0, 1, 2, 3] and len(data.held_out[""]) == 9
+    assert source_indices(data.train) == [0, 1, 2, 3] and len(data.held_out[""]) == 9
     assert data.train.parts[0].store.issue_counts.counts == {"CAPPED": 46}

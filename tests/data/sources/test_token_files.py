@@ -1,3 +1,4 @@
+import re
 import struct
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ import pytest
 from app.config import DatasetKind, Markers, Overlong, TokenType, TrainOn
 from app.messages import UserError
 from app.report.files import write_tokens
-from tests.helpers import ORDERS, VOCAB, load, marked, pairs, tiny_tokenizer, write_lines
+from tests.helpers import ORDERS, VOCAB, chat, load, marked, pairs, tiny_tokenizer, write_lines
 
 INDEXED = {"kind": DatasetKind.indexed, "overlong": Overlong.split}
 PLAIN = INDEXED | {"plain_text": True}
@@ -41,8 +42,10 @@ def test_documents_of_several_sequences_by_any_name(tmp_path, name, dtype):
     save(tmp_path / "my.set", [[[5, 6], [7]], [], [[8, 9, 10]], [[11]]], dtype)
     data = load(tmp_path / name, **PLAIN)
     assert pairs(data.train) == [([5, 6, 7], [-100, 6, 7]), ([8, 9, 10], [-100, 9, 10])]
-    assert data.train.origin(1).endswith("my.set.bin:3") and data.parts[0].store.issue_counts.counts == {"NO_ANSWER": 2}
-    assert (data.parts[0].store.folder / "tokens").stat().st_size == 0
+    assert data.train.origin(1).endswith("my.set.bin:3") and data.inspected_parts[0].store.issue_counts.counts == {
+        "NO_ANSWER": 2
+    }
+    assert (data.inspected_parts[0].store.folder / "tokens").stat().st_size == 0
 
 
 def test_long_documents_slices_and_joining_across_files(tmp_path):
@@ -56,8 +59,21 @@ def test_long_documents_slices_and_joining_across_files(tmp_path):
     shuffled = ids(load(tmp_path, shuffle_seed=3, split="train[:3]", **PLAIN))
     assert [row[0] for row in shuffled] == [10 * (at + 1) for at in np.random.default_rng(3).permutation(4)[:3]]
     assert ids(load(tmp_path, max_length=4, **PLAIN | {"overlong": Overlong.truncate_left}))[0] == [15, 16, 17, 18]
-    with pytest.raises(UserError, match="a.bin:1: the document has 9 tokens"):
+    with pytest.raises(UserError, match="a.bin:1: a sample has 9 tokens"):
         load(tmp_path, max_length=4, **PLAIN | {"overlong": Overlong.error})
+
+
+@pytest.mark.parametrize("rule", [Overlong.truncate_left, Overlong.truncate, Overlong.drop])
+def test_mapped_tokens_are_shortened_as_rows_of_tokens_are(tmp_path, rule):
+    """Tokens 0 and 1 are special."""
+    documents = [[0, *range(40, 49)], [0, 50, 51], [0, 1, *range(60, 69)], list(range(70, 79)), [0] * 9]
+    save(tmp_path / "a", [[document] for document in documents[:2]])
+    save(tmp_path / "b", [[document] for document in documents[2:]])
+    rows = write_lines(tmp_path / "rows.jsonl", [{"input_ids": document} for document in documents])
+    mapped, read = (load(path, max_length=4, **PLAIN | {"overlong": rule}) for path in (tmp_path, rows))
+    assert pairs(mapped.train) == pairs(read.train)
+    if rule is Overlong.truncate_left:
+        assert ids(mapped) == [[0, 46, 47, 48], [0, 50, 51], [0, 1, 67, 68], [75, 76, 77, 78], [0] * 4]
 
 
 @pytest.mark.parametrize("kind", [*TokenType, "npy"])
@@ -108,7 +124,7 @@ def test_masks_from_tokens_alone_are_those_from_the_template(tmp_path, metaspace
     write_tokens(data, str(tmp_path / "d"), VOCAB)
     for template in ("appending", None):
         again = load(tmp_path / "d", tiny_tokenizer(template, metaspace), **INDEXED)
-        assert pairs(again.train) == pairs(data.train) and again.stop_ids == data.stop_ids
+        assert pairs(again.train) == pairs(data.train) and again.train.stop_ids == data.train.stop_ids
 
 
 def turn(role, text):
@@ -135,12 +151,38 @@ def trained(tmp_path, text, template=None, **settings):
     [
         ({}, ["<think>hm</think>\n<tool_call>f</tool_call><|im_end|>", "A<|im_end|>"]),
         ({"reasoning": False}, ["<tool_call>f</tool_call><|im_end|>", "A<|im_end|>"]),
-        ({"tool_calls": False}, ["<think>hm</think>\n", "<|im_end|>", "A<|im_end|>"]),
+        ({"tool_calls": False}, ["<think>hm</think>\n", "A<|im_end|>"]),
         ({"history": False}, ["A<|im_end|>"]),
     ],
 )
 def test_the_flags_apply(tmp_path, flags, expected):
     assert trained(tmp_path, AGENT, train_on=TrainOn(**flags)) == expected
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        ("<tool_call>f</tool_call>", []),
+        ("<think>\n\n</think>\n\n<tool_call>f</tool_call>", []),
+        ("<think>\nhm\n</think>\n\n<tool_call>f</tool_call>", ["<think>\nhm\n</think>\n\n"]),
+        ("Wait.<tool_call>f</tool_call>", ["Wait.", "<|im_end|>"]),
+    ],
+)
+def test_without_tool_calls_no_kind_of_record_trains_a_bare_stop_token(masks, answer, expected):
+    texts = (answer, "A")
+    tokenized = [tiny_tokenizer().encode(turn("user", "Q") + turn("assistant", text)) for text in texts]
+    for kind, rows in {
+        DatasetKind.indexed: [{"input_ids": tokens} for tokens in tokenized],
+        DatasetKind.chat: [chat("Q", text) for text in texts],
+        DatasetKind.prompt_completion: [{"prompt": "Q", "completion": text} for text in texts],
+    }.items():
+        runs = re.findall("«(.*?)»", "".join(masks(*rows, kind=kind, train_on=TrainOn(tool_calls=False))), re.S)
+        assert runs == [*expected, "A<|im_end|>"], kind
+
+
+def test_an_earlier_turn_that_ends_on_another_token_does_not_run_on_to_the_last(tmp_path):
+    text = tiny_tokenizer("other_last_stop").apply_chat_template(chat("Q", "A", "R", "B")["messages"], tokenize=False)
+    assert trained(tmp_path, text, "other_last_stop") == ["A<|end|>", "B<|done|>"]
 
 
 def test_tool_responses_are_masked_even_among_trained_prompts(tmp_path):

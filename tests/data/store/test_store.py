@@ -4,7 +4,9 @@ from collections import Counter
 import pytest
 
 from app.config import DatasetConfig, TrainOn
+from app.config.sources import DataSources
 from app.data import prepare
+from app.data.store import key
 from app.messages import UserError
 from app.samples.generate import orders
 from tests.helpers import ORDERS, chat, load, pairs, tiny_tokenizer, write_lines
@@ -28,9 +30,9 @@ def test_the_key_follows_everything_that_changes_the_tokens(tmp_path):
 
 
 def test_the_key_follows_the_code_in_subfolders(tmp_path, monkeypatch):
-    monkeypatch.setattr(prepare, "_PACKAGE", tmp_path)
-    module, path = tmp_path / "chat" / "masking.py", write_lines(tmp_path / "d.jsonl", [chat("q", "a")])
-    module.parent.mkdir()
+    monkeypatch.setattr(key, "_APP", tmp_path)
+    module, path = tmp_path / "data" / "chat" / "masking.py", write_lines(tmp_path / "d.jsonl", [chat("q", "a")])
+    module.parent.mkdir(parents=True)
     module.write_text("before")
     before = folder(path)
     module.write_text("after")
@@ -83,7 +85,7 @@ def blend(tmp_path, small, large):
         "s": {"path": str(tmp_path / "s.jsonl")} | small,
         "l": {"path": str(tmp_path / "l.jsonl")} | plain | large,
     }
-    return prepare.prepare_data(DatasetConfig(blend=sources), tiny_tokenizer())
+    return prepare.prepare_data(DataSources.of(DatasetConfig(blend=sources)), tiny_tokenizer())
 
 
 def test_a_blend_keeps_its_weights_and_in_time_uses_every_record_equally(tmp_path):

@@ -10,7 +10,6 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from app.batching import attention_plan
-from app.batching.batch import collate
 from app.batching.costs import Costs
 from app.batching.microbatch import moved, shard
 from app.config import CollatorConfig
@@ -19,6 +18,7 @@ from app.model.mixers.attention import kernels
 from app.model.mixers.attention.function import Observed, PlanContext, attend, planned_attention
 from app.model.mixers.attention.kernels import varlen_obstacle
 from app.model.mixers.attention.segment import AttentionOptions
+from tests.batching.strategies import collate
 
 NO_SPANS = ((), (), ())
 LENGTHS = [600, 7, 30]
@@ -162,7 +162,7 @@ def branches(count, prefix):
     """A plan for samples that add three tokens each to one prefix."""
     ids = [np.array([0] * prefix + [number + 1] * 3, np.int32) for number in range(count)]
     samples = [Sample(row, np.zeros(len(row), bool)) for row in ids]
-    return shard(collate(samples, CollatorConfig(), 1, 0, folded=True), 0, 1, Costs()).plan
+    return shard(collate(samples, CollatorConfig(), 1, 0, share_prefixes=True), 0, 1, Costs()).plan
 
 
 class Watch(TorchDispatchMode):

@@ -22,7 +22,7 @@ class PlanDropped(Exception):
 
 @dataclass
 class Observed:
-    """What the layers asked for, for the check at start."""
+    """What the layers asked for, for the start-up check."""
 
     windows: set[int | None] = field(default_factory=set)
     obstacles: set[str] = field(default_factory=set)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from app.batching.batch import round_up
+from app.arithmetic import round_up
 
 # Where a mask is needed, queries go in blocks of this many, so that it grows only with the keys.
 _QUERY_BLOCK = 256

@@ -1,0 +1,111 @@
+"""Spanloom from a script or a notebook. Each function takes the overrides of its command, as a list.
+
+    from app import api
+
+    result = api.train(["+recipe=qwen_thd", "dataset=chat", "dataset.path=chats.jsonl"])
+    print(result.model_dir, result.eval_loss)
+
+A mistake raises `UserError`, as does a rank's failure. The ranks are processes of their own, so the caller's process
+holds no model afterwards, and can call again.
+"""
+
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from app import prepare as prepare_command
+from app import preview as preview_command
+from app import train as train_command
+from app.cli.composition import compose_config
+from app.config import Config
+from app.data.corpus import Corpus
+from app.data.dataset import Data
+from app.messages import UserError
+from app.report.metrics import Line, read_metrics
+
+__all__ = ["DataResult", "SplitSummary", "TrainResult", "UserError", "prepare", "preview", "train"]
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """A folder is None if the run did not write it. A dry run writes none."""
+
+    output_dir: Path | None
+    model_dir: Path | None
+    adapter_dir: Path | None
+    best_model_dir: Path | None
+    metrics: list[Line]
+    """The lines of metrics.jsonl: one for each step, and one for each evaluation."""
+
+    @property
+    def loss(self) -> float | None:
+        """Of the last step."""
+        return self._last("loss")
+
+    @property
+    def eval_loss(self) -> float | None:
+        return self._last("eval_loss")
+
+    def _last(self, key: str) -> float | None:
+        return next((line[key] for line in reversed(self.metrics) if key in line), None)
+
+
+@dataclass(frozen=True)
+class SplitSummary:
+    records: int
+    samples: int
+    tokens: int
+    supervised_tokens: int
+    warnings: list[str]
+    """What was dropped or changed."""
+    store_dirs: list[Path]
+    """In the token store. A stream has none."""
+
+
+@dataclass(frozen=True)
+class DataResult:
+    train: SplitSummary
+    """Of a stream, only its first records."""
+    held_out: dict[str, SplitSummary]
+    """By name. The set of `dataset.eval_split` or `dataset.eval_path` has the empty name."""
+
+
+def train(overrides: Sequence[str] = ()) -> TrainResult:
+    """Ctrl-C or SIGTERM saves a checkpoint and raises `SystemExit`. The same `output_dir` then resumes."""
+    outputs = train_command.run(_config(overrides))
+    if outputs is None:
+        return TrainResult(None, None, None, None, [])
+    folders = (folder if folder.exists() else None for folder in (outputs.adapter, outputs.best_model))
+    return TrainResult(outputs.folder, outputs.model, next(folders), next(folders), read_metrics(outputs.metrics)[0])
+
+
+def preview(overrides: Sequence[str] = ()) -> DataResult:
+    """Prints the preview, and writes any files that `preview.dump` and `preview.html` name."""
+    return _data_result(preview_command.run(_config(overrides)))
+
+
+def prepare(overrides: Sequence[str] = ()) -> DataResult:
+    return _data_result(prepare_command.run(_config(overrides)))
+
+
+def _config(overrides: Sequence[str]) -> Config:
+    # As Hydra names a job's folder, with a suffix for calls within one second.
+    return compose_config(overrides, time.strftime("outputs/%Y-%m-%d/%H-%M-%S-") + secrets.token_hex(2))
+
+
+def _data_result(data: Data) -> DataResult:
+    return DataResult(_summary(data.inspected), {name: _summary(held) for name, held in data.held_out.items()})
+
+
+def _summary(corpus: Corpus) -> SplitSummary:
+    stores = [part.store for part in corpus.parts]
+    return SplitSummary(
+        records=len(corpus),
+        samples=len(corpus.lengths),
+        tokens=int(corpus.lengths.sum()),
+        supervised_tokens=int(corpus.supervised.sum()),
+        warnings=[line for store in stores for line in store.issue_counts.lines()],
+        store_dirs=[store.folder for store in stores if store.folder is not None],
+    )

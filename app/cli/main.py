@@ -1,0 +1,26 @@
+"""spanloom COMMAND [overrides]: the same as python -m app.COMMAND."""
+
+import runpy
+import sys
+
+from app.messages import printable
+
+_COMMANDS = {
+    "train": "Fine-tune a model",
+    "preview": "Show which tokens would be trained, and audit the data",
+    "prepare": "Tokenize the data ahead of the job",
+    "conformance": "Check the loss masks of a folder of chat templates",
+}
+
+
+def main() -> None:
+    name = sys.argv[1] if len(sys.argv) > 1 else None
+    if name in _COMMANDS:
+        del sys.argv[1]
+        runpy.run_module(f"app.{name}", run_name="__main__", alter_sys=True)
+        return
+    listing = "".join(f"\n  {command:13}{summary}" for command, summary in _COMMANDS.items())
+    usage = f"Usage: spanloom COMMAND [overrides]\n{listing}\n\nspanloom COMMAND --help says more."
+    if name not in ("-h", "--help"):
+        sys.exit(usage if name is None else f"Error: There is no command {printable(name)}.\n{usage}")
+    print(usage)

@@ -1,0 +1,98 @@
+"""A run's settings with nothing left on auto. The launcher resolves them once, and the ranks only read them."""
+
+from dataclasses import dataclass, replace
+
+from app.config.batches import BatchSettings, RunLength
+from app.config.execution import Execution
+from app.config.schema import (
+    CheckpointConfig,
+    CollatorConfig,
+    Config,
+    LoraConfig,
+    ModelConfig,
+    ObjectiveConfig,
+    OptimizerConfig,
+    Precision,
+)
+from app.config.sources import DataSources
+from app.config.topology import Hardware, Topology, resolve_topology
+from app.messages import UserError
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """All that decides which model is built."""
+
+    base: ModelConfig
+    lora: LoraConfig | None = None
+    """None for full fine-tuning."""
+    bf16: bool = False
+    seed: int = 0
+
+    @property
+    def precision(self) -> Precision:
+        return Precision.bf16 if self.bf16 else Precision.fp32
+
+
+@dataclass(frozen=True)
+class ResolvedConfig:
+    """Only the functions that assemble a run take all of this. The rest take the part that they need."""
+
+    model: ModelSpec
+    data: DataSources
+    batches: BatchSettings
+    length: RunLength
+    collator: CollatorConfig
+    topology: Topology
+    execution: Execution
+    """The plainest settings at first. The planner's choice replaces them, once the data is tokenized."""
+    objective: ObjectiveConfig
+    optimizer: OptimizerConfig
+    checkpoint: CheckpointConfig
+    eval_every: int | None
+    show_answers: int
+    given: Config
+    """As the user wrote it. For saving and reporting."""
+
+    def with_execution(self, execution: Execution) -> "ResolvedConfig":
+        collator = replace(self.collator, max_tokens=execution.memory.max_tokens)
+        return replace(self, execution=execution, collator=collator)
+
+    def as_config(self) -> Config:
+        """In the form of config.yaml: the user's settings, with the resolved value of each that was on auto."""
+        given, execution = self.given, self.execution
+        train = replace(
+            given.train,
+            precision=self.model.precision,
+            activation_checkpointing=execution.memory.activation_checkpointing,
+            compile=execution.compile,
+        )
+        parallel = replace(given.parallel, dp=self.topology.dp)
+        return replace(given, collator=self.collator, parallel=parallel, train=train)
+
+
+def resolve(config: Config, hardware: Hardware | None = None) -> ResolvedConfig:
+    """By default for one node without GPUs."""
+    hardware, train, lora = hardware or Hardware(), config.train, config.lora
+    adapter = None if lora.rank is None else replace(lora, alpha=lora.alpha or 2 * lora.rank)
+    return ResolvedConfig(
+        model=ModelSpec(config.model, adapter, _uses_bf16(train.precision, hardware, train.dry_run), train.seed),
+        data=DataSources.of(config.dataset),
+        batches=BatchSettings.of(config),
+        length=RunLength(train.epochs, train.max_steps),
+        collator=replace(config.collator, max_tokens=config.collator.budget),
+        topology=resolve_topology(config.parallel, hardware, train.dry_run),
+        execution=Execution.given(config),
+        objective=config.objective,
+        optimizer=config.optimizer,
+        checkpoint=config.checkpoint,
+        eval_every=train.eval_every,
+        show_answers=train.show_answers,
+        given=config,
+    )
+
+
+def _uses_bf16(precision: Precision, hardware: Hardware, dry_run: bool) -> bool:
+    if precision is Precision.bf16 and hardware.gpus and not hardware.bf16 and not dry_run:
+        raise UserError("This GPU does not support bf16. Add train.precision=fp32.")
+    return hardware.bf16 if precision is Precision.auto else precision is Precision.bf16

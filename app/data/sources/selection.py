@@ -1,0 +1,84 @@
+"""Which of a source's rows are used. Stored data and streams go through the same filter."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from app.config import DatasetConfig
+from app.config.splits import Split
+from app.data.issues import DataIssue, IssueCounts
+from app.data.record import BadRecord
+from app.data.sources.filters import RowFilter
+from app.data.sources.locate import Indices, Source
+from app.data.sources.rows import Row
+from app.messages import UserError
+
+# A stream is not read further than this to find a column that its filter names.
+SEARCHED_ROWS = 100_000
+
+
+class RowSelector:
+    """Applies `dataset.filter` and `dataset.skip_bad_records`. `names` are the source's files."""
+
+    def __init__(self, config: DatasetConfig, names: Sequence[str]) -> None:
+        self._config, self._names = config, names
+        self._filter = None if config.filter is None else RowFilter(config.filter)
+
+    def origin(self, file: int, row: Row) -> str:
+        return f"{self._names[file]}:{row.line}"
+
+    def keeps(self, file: int, row: Row, counts: IssueCounts) -> bool:
+        if self._filter is None:
+            return True
+        try:
+            kept = self._filter.keeps(row.fields())
+        except BadRecord as error:
+            self.reject(file, row, error, counts)
+            return False
+        counts.add(DataIssue.FILTERED.name, not kept, self.origin(file, row))
+        return kept
+
+    def reject(self, file: int, row: Row, error: BadRecord, counts: IssueCounts) -> None:
+        """Stop at a bad record, or count it."""
+        origin = self.origin(file, row)
+        if not self._config.skip_bad_records:
+            problem = f"{origin}: {str(error).rstrip('.')}."
+            raise UserError(f"{problem}\nTo skip bad records, add dataset.skip_bad_records=true.") from None
+        counts.add(DataIssue.BAD_RECORD.name, 1, f"{origin}: {error}")
+
+    def choose(self, source: Source, counts: IssueCounts) -> Indices:
+        """The indices of a stored split's rows, in its order: filtered, shuffled, sliced and capped."""
+        config = self._config
+        if self._filter is None:
+            kept = np.arange(source.count())
+        else:
+            kept = np.flatnonzero(bytearray(self.keeps(file, row, counts) for file, row in source.rows()))
+            self._require_columns("no record has")
+        chosen = kept[Split.parse(config.split).select(len(kept), config.shuffle_seed)]
+        if not len(chosen):
+            which = " that pass dataset.filter" if config.filter else ""
+            raise UserError(
+                f"The split {config.split} of {config.path} is empty: there are {len(kept):,} records{which}."
+            )
+        counts.add(DataIssue.CAPPED.name, len(chosen) - len(chosen[: config.max_records]))
+        return chosen[: config.max_records]
+
+    def find_columns(self, rows: Iterable[tuple[int, Row]]) -> None:
+        """Read a stream's first rows until each column that the filter names has been seen."""
+        if self._filter is None:
+            return
+        count = 0
+        for file, row in itertools.islice(rows, SEARCHED_ROWS):
+            self.keeps(file, row, IssueCounts())
+            count += 1
+            if not self._filter.unseen_columns:
+                return
+        self._require_columns(f"none of the stream's first {count:,} records has")
+
+    def _require_columns(self, absence: str) -> None:
+        if self._filter is not None and self._filter.unseen_columns:
+            hint = " The filter sees the rows before dataset.transform." if self._config.transform else ""
+            raise UserError(
+                f"dataset.filter names the column `{min(self._filter.unseen_columns)}`, which {absence}.{hint}"
+            )

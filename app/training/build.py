@@ -1,0 +1,53 @@
+"""The one pipeline from a resolved config to a model that is ready to train on its ranks."""
+
+import torch
+
+from app.batching.batcher import Batcher
+from app.config import Head, Layout, Side
+from app.config.resolved import ResolvedConfig
+from app.model.build import PendingModel, base_model, with_adapter, with_new_tokens
+from app.model.costs import estimate_costs
+from app.model.forward import ForwardOptions, ModelWithLoss
+from app.model.tuning import speed_up
+from app.model.vocabulary import NewTokens
+from app.objectives import Objective, build_objective
+from app.parallel.collectives import CollectiveLog, ContextGroup
+from app.parallel.mesh import Mesh
+from app.parallel.parallelize import parallelize
+from app.training.engine import Engine
+
+
+def build_engine(config: ResolvedConfig, mesh: Mesh, pad_id: int, tokens: NewTokens) -> Engine:
+    """The stages are: base model, new tokens, adapter, recomputation and compiling, parallelism, and loading."""
+    spec = config.model
+    torch.manual_seed(spec.seed)  # every rank draws the same initial weights
+    pending = base_model(spec, tokens, mesh.topology.sharded)
+    pending = with_new_tokens(pending, tokens)
+    pending = with_adapter(pending, spec, tokens)
+    return engine_for(pending, config, mesh, pad_id)
+
+
+def engine_for(pending: PendingModel, config: ResolvedConfig, mesh: Mesh, pad_id: int) -> Engine:
+    """The later stages, for a model that has its final shape."""
+    model, topology, execution = pending.model, mesh.topology, config.execution
+    objective = build_objective(config.objective)
+    cp = ContextGroup(topology.cp, mesh.cp_group, CollectiveLog())
+
+    speed_up(model, mesh.device, config.model.bf16)
+    loss_model = ModelWithLoss(model, forward_options(config, objective), config.model.bf16, cp.all_to_all).train()
+    loss_model.layers.configure(execution.memory.activation_checkpointing, execution.compile)
+    parallel = parallelize(loss_model, mesh, pending.weights, cp.log)
+
+    batcher = Batcher(config.collator, pad_id, topology.dp, topology.cp, estimate_costs(model.config))
+    return Engine(loss_model, parallel, mesh, cp, batcher, objective, config.objective.balance_weight, execution)
+
+
+def forward_options(config: ResolvedConfig, objective: Objective) -> ForwardOptions:
+    """The model's own attention can take only whole, causal samples, one in each row."""
+    own_attention = config.collator.layout is Layout.bshd and config.topology.cp == 1 and not objective.bidirectional
+    return ForwardOptions(
+        planned_attention=not own_attention,
+        chunked_head=config.model.base.head is Head.chunked,
+        left_padded=config.collator.padding_side is Side.left,
+        aux_loss=config.objective.balance_weight > 0,
+    )

@@ -1,0 +1,1 @@
+"""The entry point of the `spanloom` command. Spanloom's code is in the package `app`."""
