@@ -18,6 +18,7 @@ from pathlib import Path
 from app import prepare as prepare_command
 from app import preview as preview_command
 from app import train as train_command
+from app.checkpoint.ownership import is_own_export
 from app.cli.composition import compose_config
 from app.config import Config
 from app.data.corpus import Corpus
@@ -77,7 +78,7 @@ def train(overrides: Sequence[str] = ()) -> TrainResult:
     outputs = train_command.run(_config(overrides))
     if outputs is None:
         return TrainResult(None, None, None, None, [])
-    folders = (folder if folder.exists() else None for folder in (outputs.adapter, outputs.best_model))
+    folders = (folder if is_own_export(folder) else None for folder in (outputs.adapter, outputs.best_model))
     return TrainResult(outputs.folder, outputs.model, next(folders), next(folders), read_metrics(outputs.metrics)[0])
 
 

@@ -1,7 +1,11 @@
 """What Spanloom says to its user."""
 
+import os
 import re
+import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # Control characters, and the marks that reorder text: data must not steer the terminal.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -29,6 +33,23 @@ def first_line(error: BaseException) -> str:
 
 def say(text: str) -> None:
     print(printable(text), flush=True)
+
+
+def closed_pipe() -> int:
+    """The exit status once a reader such as `head` has had enough. Further output goes nowhere."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 128 + signal.SIGPIPE
+
+
+@contextmanager
+def quiet_on_closed_pipe() -> Iterator[None]:
+    try:
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        sys.exit(closed_pipe())
 
 
 def warn(text: str) -> None:

@@ -42,12 +42,14 @@ def qwen(tmp_path_factory):
 
 @pytest.fixture
 def masks(tmp_path):
-    """Rows to their samples as marked text. `masks.notes` then has the counts."""
+    """Rows to their samples as marked text. `masks.issues` then has the counts, and `masks.said` the words."""
 
     def of(*rows, template="appending", tokenizer=None, **settings):
         tokenizer = tokenizer or tiny_tokenizer(template)
         of.data = load(write_lines(tmp_path / "data.jsonl", rows), tokenizer, **settings)
-        of.issues = of.data.train.parts[0].store.issue_counts.counts
+        counts = of.data.train.parts[0].store.issue_counts
+        of.issues = {name.partition(" ")[0]: count for name, count in counts.counts.items()}
+        of.said = "\n".join([*counts.lines(), counts.bookkeeping()])
         return [marked(tokenizer, *pair) for pair in pairs(of.data.train)]
 
     return of

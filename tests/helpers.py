@@ -252,12 +252,15 @@ def train_config(config):
     """A job that this process launches, which saves its imports. A lone rank is this process too."""
     if (config.parallel.dp or 1) * config.parallel.cp > 1:
         return run_job(config)
+    with in_this_process():
+        return run_job(config)
 
+
+def in_this_process():
     def here(payload, *_, **__):
         Trainer(payload.job, payload.start, Mesh(torch.device("cpu")), lambda: 0).run()
 
-    with mock.patch("app.launch.run.launch", here):
-        return run_job(config)
+    return mock.patch("app.launch.run.launch", here)
 
 
 def metrics(folder):

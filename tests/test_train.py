@@ -87,6 +87,7 @@ def test_a_whole_run_matches_a_plain_loop(tmp_path, qwen, layout):
     assert tokenizer.convert_tokens_to_ids("<|done|>") in GenerationConfig.from_pretrained(folder).eos_token_id
 
 
+@pytest.mark.long
 def test_a_sweep_over_cp_and_precision_with_wandb(tmp_path, qwen, wandb_runs):
     sweep = ["--multirun", "parallel.cp=1,2", "train.precision=fp32,bf16", "output_dir=out", "logger=wandb"]
     small = ["train.batch_tokens=512", "collator.max_tokens=256", "dataset.max_length=256", "train.max_steps=2"]

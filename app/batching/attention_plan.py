@@ -49,12 +49,17 @@ class Call:
     """Segments of one kind, for one call of a variable-length kernel."""
 
     queries: Tensor | slice
-    keys: Tensor
+    key_runs: tuple[slice, ...]
+    """Of the plan's `key_index`."""
     cu_queries: Tensor
     cu_keys: Tensor
     max_queries: int
     max_keys: int
     causal: bool
+
+    @property
+    def key_count(self) -> int:
+        return sum(run.stop - run.start for run in self.key_runs)
 
 
 @dataclass(frozen=True)
@@ -66,21 +71,28 @@ class AttentionPlan:
     """
 
     query_lengths: tuple[int, ...]
+    key_starts: tuple[int, ...]
     key_lengths: tuple[int, ...]
     ahead: tuple[int | None, ...]
     key_index: Tensor
-    """Each segment's keys in turn."""
+    """Each segment's keys are a run of this. A sample's thousands of spans share one list, and take its beginnings."""
     calls: tuple[Call, ...]
     exchange: Exchange | None
     """None where no rank of the CP group needs another's keys."""
 
     @classmethod
     def of(
-        cls, query_lengths: Sequence[int], keys: Sequence[Ints], ahead: Sequence[int | None], exchange: Exchange | None
+        cls,
+        query_lengths: Sequence[int],
+        key_index: Ints,
+        key_runs: Sequence[slice],
+        ahead: Sequence[int | None],
+        exchange: Exchange | None,
     ) -> "AttentionPlan":
         """The three sequences have an entry for each segment."""
-        key_index, calls = torch.from_numpy(np.concatenate(keys)), tuple(_calls(query_lengths, keys, ahead))
-        return cls(tuple(query_lengths), tuple(map(len, keys)), tuple(ahead), key_index, calls, exchange)
+        index, calls = torch.from_numpy(key_index), tuple(_calls(query_lengths, key_runs, ahead))
+        starts, lengths = tuple(run.start for run in key_runs), tuple(run.stop - run.start for run in key_runs)
+        return cls(tuple(query_lengths), starts, lengths, tuple(ahead), index, calls, exchange)
 
     @functools.cached_property
     def self_contained(self) -> bool:
@@ -90,7 +102,14 @@ class AttentionPlan:
 
     def segments(self) -> list[Segment]:
         queries = itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(self.query_lengths)]))
-        return list(map(Segment, queries, self.key_index.split(list(self.key_lengths)), self.ahead))
+        keys = map(functools.partial(self.key_index.narrow, 0), self.key_starts, self.key_lengths)
+        return list(map(Segment, queries, keys, self.ahead))
+
+    def keys_of(self, block: Segment | Call) -> Tensor:
+        if isinstance(block, Segment):
+            return block.keys
+        runs = [self.key_index[run] for run in block.key_runs]
+        return runs[0] if len(runs) == 1 else torch.cat(runs)
 
 
 def plan_attention(batch: Batch, cp_ranks: Ints, cp_rank: int, cp: int) -> AttentionPlan:
@@ -101,7 +120,7 @@ def plan_attention(batch: Batch, cp_ranks: Ints, cp_rank: int, cp: int) -> Atten
     0, 1, 6, 7 and receives 2, 3, 4, 5, and numbers them 0 to 7 in that order. Its first segment has the queries
     [0, 1] and the keys [0, 1]. Its second has the queries [2, 3] and the keys [0, 1, 4, 5, 6, 7, 2, 3].
     """
-    query_lengths, key_lists = [], []
+    query_lengths, key_lists, key_runs, listed = [], [], [], 0
     ahead: list[int | None] = []
     needs = np.zeros((cp, len(cp_ranks)), dtype=np.bool_)  # by rank and token
     for path, own, span_ends in _sequences(batch):
@@ -109,14 +128,21 @@ def plan_attention(batch: Batch, cp_ranks: Ints, cp_rank: int, cp: int) -> Atten
         holders = cp_ranks[path[shared:]]
         # A segment ends wherever the rank changes, and wherever a bidirectional span begins or ends.
         changes = np.flatnonzero(np.diff(holders) | np.diff(span_ends[shared:])) + 1
+        reach, key_counts = {}, []  # how far each rank's queries see, and each of this rank's segments
         for start, end in itertools.pairwise([0, *changes.tolist(), own]):
-            span_end = int(span_ends[shared + start])
-            keys = path[: span_end or shared + end]
-            needs[holders[start], keys] = True
-            if holders[start] == cp_rank:
+            span_end, holder = int(span_ends[shared + start]), int(holders[start])
+            reach[holder] = span_end or shared + end
+            if holder == cp_rank:
                 query_lengths.append(end - start)
-                key_lists.append(keys)
+                key_counts.append(reach[holder])
                 ahead.append(span_end - shared - end if span_end else None)
+        for holder, count in reach.items():
+            needs[holder, path[:count]] = True
+        # The few segments of a causal sample each list their keys, so that a call's are one run.
+        for counts in [key_counts] if span_ends.any() and key_counts else [[count] for count in key_counts]:
+            key_lists.append(path[: counts[-1]])
+            key_runs += [slice(listed, listed + count) for count in counts]
+            listed += counts[-1]
 
     needs[cp_ranks, np.arange(len(cp_ranks))] = False  # no rank has to be sent its own tokens
     held = np.flatnonzero(cp_ranks == cp_rank)
@@ -128,7 +154,7 @@ def plan_attention(batch: Batch, cp_ranks: Ints, cp_rank: int, cp: int) -> Atten
 
     available, local_index = np.concatenate([held, *received]), np.zeros_like(cp_ranks)
     local_index[available] = np.arange(len(available))
-    return AttentionPlan.of(query_lengths, [local_index[keys] for keys in key_lists], ahead, exchange)
+    return AttentionPlan.of(query_lengths, local_index[np.concatenate(key_lists)], key_runs, ahead, exchange)
 
 
 def gather_limit(tokens: int) -> int:
@@ -146,19 +172,26 @@ def _sequences(batch: Batch) -> list[tuple[Ints, int, Ints]]:
     return sorted((sequence for sequence in sequences if sequence[1]), key=lambda sequence: sequence[0][-1])
 
 
-def _calls(query_lengths: Sequence[int], keys: Sequence[Ints], ahead: Sequence[int | None]) -> Iterator[Call]:
+def _calls(query_lengths: Sequence[int], keys: Sequence[slice], ahead: Sequence[int | None]) -> Iterator[Call]:
+    key_lengths = [run.stop - run.start for run in keys]
     bounds = [0, *itertools.accumulate(query_lengths)]
     for causal in (True, False):
         of_kind = [at for at in range(len(keys)) if (ahead[at] is None) == causal]
-        for run in in_order((len(keys[at]) for at in of_kind), gather_limit(bounds[-1])):
+        for run in in_order((key_lengths[at] for at in of_kind), gather_limit(bounds[-1])):
             members = [of_kind[at] for at in run]
             queries: Tensor | slice = slice(bounds[members[0]], bounds[members[-1] + 1])
             if members[-1] - members[0] >= len(members):  # segments of the other kind lie between them
                 queries = torch.cat([torch.arange(bounds[at], bounds[at + 1]) for at in members])
-            own_queries, own_keys = [query_lengths[at] for at in members], [len(keys[at]) for at in members]
-            index = torch.from_numpy(np.concatenate([keys[at] for at in members]))
+            own_queries, own_keys = [query_lengths[at] for at in members], [key_lengths[at] for at in members]
             offsets = _offsets(own_queries), _offsets(own_keys)
-            yield Call(queries, index, *offsets, max(own_queries), max(own_keys), causal)
+            yield Call(queries, _joined(keys[at] for at in members), *offsets, max(own_queries), max(own_keys), causal)
+
+
+def _joined(runs: Iterable[slice]) -> tuple[slice, ...]:
+    joined: list[slice] = []
+    for run in runs:
+        joined.append(slice(joined.pop().start, run.stop) if joined and joined[-1].stop == run.start else run)
+    return tuple(joined)
 
 
 def _offsets(lengths: Iterable[int]) -> Tensor:

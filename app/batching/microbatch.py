@@ -49,7 +49,7 @@ class MicroBatch:
             padding_mask=zeros == 0,
             uses=zeros,
             targets=Targets(nothing, nothing, nothing),
-            plan=AttentionPlan.of([2], [np.arange(2)], [None], exchange),
+            plan=AttentionPlan.of([2], np.arange(2), [slice(0, 2)], [None], exchange),
             sample_ids=self.sample_ids,
         )
 

@@ -19,6 +19,7 @@ from app.config.batches import BatchSettings, RunLength
 from app.data.corpus import Corpus
 from app.data.stream import Stream
 from app.prefetch import one_ahead
+from app.progress import ProgressBar
 
 Row = tuple[int, ...]
 # A step's records, and its samples row by row where they were packed ahead.
@@ -82,8 +83,11 @@ def count_steps(data: Corpus | Stream, settings: BatchSettings, length: RunLengt
     if length.max_steps is not None:
         return length.max_steps
     assert isinstance(data, Corpus), "a stream needs train.max_steps"
-    windows = (window for epoch in range(length.epochs) for window in _windows(data, settings, epoch + 1, 0))
-    return sum(len(arranged) for _, arranged in windows)
+    if settings.tokens is None:
+        return length.epochs * ceil_div(sum(data.shares()), settings.records)
+    with ProgressBar("Counting the steps of epoch", length.epochs, passing=True) as progress:
+        epochs = progress.over(range(1, length.epochs + 1))
+        return sum(len(arranged) for epoch in epochs for _, arranged in _windows(data, settings, epoch, 0))
 
 
 def _window_size(settings: BatchSettings, at_least: int) -> int:

@@ -22,6 +22,7 @@ from app.model.loading import saved_config
 
 Facts = dict[str, Any]
 
+TEMPLATE_DATE = "dataset.template_date"
 _INCIDENTAL = {"transformers_version", "_name_or_path", "_commit_hash"}
 # Earlier releases had neither, so a checkpoint without one is from a run that did not set it.
 _OWN_CODE_KEYS = ("objective._target_", "optimizer._target_")
@@ -60,11 +61,29 @@ class RunFingerprint:
 
     def model_changes(self, old: "RunFingerprint") -> list[str]:
         model = dict.fromkeys(_OWN_CODE_KEYS) | old.model
+        if model[Digest.weights] == _digest([]):  # the first release found no files under `transformers_weights`
+            del model[Digest.weights]
         architecture = dict.fromkeys(self.architecture) | old.architecture
         return changes(model, self.model) + [f"model.config.{c}" for c in changes(architecture, self.architecture)]
 
     def source_changes(self, old: "RunFingerprint") -> list[str]:
-        return changes({Digest.users_code.value: None} | old.sources, self.sources)
+        before, now = {Digest.users_code.value: None} | old.sources, self.sources
+        if self.shards:  # a stream's files are compared one by one, whichever revision names them
+            before, now = _without_revisions(before), _without_revisions(now)
+        return changes(before, now)
+
+    def has_same_tokens(self, old: "RunFingerprint") -> bool:
+        if self.shards and old.shards:
+            return not [change for change in self.source_changes(old) if not change.startswith("dataset.eval_sets")]
+        return self.tokens == old.tokens
+
+
+def _without_revisions(facts: Facts) -> Facts:
+    blend = {
+        name: {key: value for key, value in entry.items() if key != "revision"}
+        for name, entry in facts.get("dataset.blend", {}).items()
+    }
+    return facts | {"dataset.revision": None, "dataset.blend": blend}
 
 
 def fingerprint_run(
@@ -89,6 +108,8 @@ def fingerprint_run(
     architecture = saved_config(base) | base.config
 
     sources = _source_facts(config.data, tokenizer, data.train)
+    if data.template_date is not None:
+        sources[TEMPLATE_DATE] = data.template_date
     if isinstance(data.train, Stream):  # whose tokens are not known, so that their causes stand for them
         tokens = _digest({name: value for name, value in sources.items() if name != "dataset.eval_sets"})
         shards = [f"{source.name} {shard.id}".strip() for source in data.train.sources for shard in source.shards]
@@ -109,7 +130,7 @@ def fingerprint_run(
 def _source_facts(sources: DataSources, tokenizer: PreTrainedTokenizerBase, train: Corpus | Stream) -> Facts:
     """A stream's checkpoints hold the digest of these in this order. So a new fact is left out unless it is used."""
     facts: Facts = {}
-    left_out = {*NOT_IN_KEY, "transform", "_target_"}  # the last two count by their code
+    left_out = {*NOT_IN_KEY, "template_date", "transform", "_target_"}  # the last two count by their code
     if isinstance(train, Stream):
         left_out.add("skip_bad_records")  # a resumed stream may need it, to get past what stopped it
     else:

@@ -26,7 +26,7 @@ def describe(paths: Sequence[Path]) -> Files:
 
 
 def newest_first(root: Path) -> list[Path]:
-    return sorted((path for path in root.glob("step-*") if re.fullmatch(r"step-\d+", path.name)), reverse=True)
+    return sorted((path for path in root.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name)), reverse=True)
 
 
 def prune(root: Path, keep: int, best: Path | None) -> None:

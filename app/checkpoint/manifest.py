@@ -67,7 +67,7 @@ def write_manifest(checkpoint: Checkpoint) -> None:
     (checkpoint.folder / MANIFEST).write_text(json.dumps(_stored(checkpoint), indent=1), encoding="utf-8")
 
 
-def read_manifest(folder: Path) -> Checkpoint:
+def read_manifest(folder: Path, quiet: bool = False) -> Checkpoint:
     try:
         saved = json.loads((folder / MANIFEST).read_bytes())
         if saved["version"] != CHECKPOINT_VERSION:
@@ -81,7 +81,7 @@ def read_manifest(folder: Path) -> Checkpoint:
         raise Damaged(f"{MANIFEST} lacks the field {error}") from None
     except (FileNotFoundError, ValueError, TypeError, AttributeError) as error:
         raise Damaged(f"{MANIFEST} cannot be read ({first_line(error)})") from None
-    if unknown := _unknown_fields(saved, _stored(checkpoint)):
+    if not quiet and (unknown := _unknown_fields(saved, _stored(checkpoint))):
         warn(
             f"{folder / MANIFEST} has fields that this version of Spanloom does not use, probably from a later one: "
             f"{', '.join(unknown)}. The checkpoint is read without them."

@@ -13,7 +13,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 
-from app.atomic import partial_of, published_file, set_aside
+from app.atomic import partial_of, published_file, remove, set_aside
+from app.checkpoint.ownership import is_own_export, require_own
 from app.config import Config
 from app.messages import UserError, say, warn
 from app.report.metrics import cut_metrics, read_metrics
@@ -52,7 +53,20 @@ class Outputs:
         return self.folder / "config.yaml"
 
     def checkpoint(self, step: int) -> Path:
-        return self.checkpoints / f"step-{step:08d}"
+        return self.checkpoints / self.checkpoint_name(step)
+
+    @staticmethod
+    def checkpoint_name(step: int) -> str:
+        return f"step-{step:08d}"
+
+    def require_own(self, config: Config) -> None:
+        """Before anything is written."""
+        writes = {
+            self.model: True,
+            self.adapter: config.lora.rank is not None and config.lora.merge,
+            self.best_model: config.checkpoint.keep_best,
+        }
+        require_own(self.folder, [export for export, written in writes.items() if written])
 
     def last_step(self) -> int:
         lines = read_metrics(self.metrics)[0] if self.metrics.exists() else []
@@ -76,6 +90,8 @@ class Outputs:
         try:
             self._clear_exports()
             self.answers.unlink(missing_ok=True)
+            if step == 0 and self.checkpoint(0).exists():
+                remove(self.checkpoint(0))
             if step == 0 and self.metrics.exists() and self.metrics.stat().st_size:
                 names = (self.metrics.with_suffix(f".{number}.jsonl") for number in itertools.count(1))
                 kept = self.metrics.rename(next(name for name in names if not name.exists()))
@@ -92,10 +108,10 @@ class Outputs:
 
     def _clear_exports(self) -> None:
         exports = (self.adapter, self.best_model, self.model)
-        for folder in [*map(partial_of, exports), *self.checkpoints.glob(partial_of(Path("step-*")).name)]:
+        for folder in [*map(partial_of, exports), *self.checkpoints.glob(partial_of(Path("step-" + "[0-9]" * 8)).name)]:
             shutil.rmtree(folder, ignore_errors=True)
-        step = self.last_step() if any(map(Path.exists, exports)) else 0
-        for folder in filter(Path.exists, exports):
+        step = self.last_step()
+        for folder in filter(is_own_export, exports):
             say(f"The export of step {step} is now in {set_aside(folder, f'{folder.name}-step-{step}{{}}')}.")
 
 

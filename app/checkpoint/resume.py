@@ -30,6 +30,10 @@ _BATCH_KEYS = {
 }
 
 
+class Finished(UserError):
+    """The folder holds this very run, and it has no step left. To a sweep that is no mistake."""
+
+
 @dataclass(frozen=True)
 class StartState:
     """What the leading process decides for all ranks."""
@@ -41,18 +45,19 @@ class StartState:
 
 
 def find_start(
-    config: ResolvedConfig, data: Corpus | Stream, fingerprint: RunFingerprint, outputs: Outputs
+    config: ResolvedConfig, data: Corpus | Stream, fingerprint: RunFingerprint, outputs: Outputs, in_sweep: bool
 ) -> tuple[Run, Progress]:
     """A refusal leaves the folder as it is."""
     batches = config.batches
     start, damaged = _newest_intact(outputs.checkpoints)
     if start is None:
+        steps = count_steps(data, batches, config.length)
         if outputs.model.exists():
-            raise UserError(f"{outputs.folder} holds a finished run. Set another output_dir, or delete it.")
+            refusal = Finished if outputs.last_step() == steps else UserError
+            raise refusal(f"{outputs.folder} holds a finished run. Set another output_dir, or delete it.")
         if damaged:
             raise UserError(f"All checkpoints are damaged. To start again from step 1, delete {outputs.checkpoints}.")
-        run_id = os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4)
-        return Run(run_id, count_steps(data, batches, config.length), batches, fingerprint), Progress()
+        return Run(_new_id(in_sweep), steps, batches, fingerprint), Progress()
 
     if config.given.train.row_tokens is None and batches.tokens is not None and batches.bucket_records is None:
         # The collator chose the rows for which the epochs are packed. They stay the same if the collator changes.
@@ -69,13 +74,23 @@ def find_start(
         warn(f"The run had {start.run.steps} steps. From here, its learning rate follows the schedule for {run.steps}.")
     if changed := changes(start.run.fingerprint.tuning, fingerprint.tuning):
         warn(f"Changed since the checkpoint, and used from here on: {'; '.join(changed)}.")
-    return run, _with_usable_best(start, outputs, config.checkpoint.keep_best)
+    same_loss = not any(change.startswith("objective.") for change in changed)
+    return run, _with_usable_best(start, outputs, config.checkpoint.keep_best, same_loss)
+
+
+def _new_id(in_sweep: bool) -> str:
+    given, own = os.environ.get("WANDB_RUN_ID"), secrets.token_hex(4)
+    if not given:
+        return own
+    return f"{given}-{own}" if in_sweep else given
 
 
 def _newest_intact(root: Path) -> tuple[Checkpoint | None, list[Path]]:
     """With the newer ones that are not."""
     damaged: list[Path] = []
     for folder in newest_first(root):
+        if folder.name == Outputs.checkpoint_name(0):
+            break  # the original weights, kept as the best so far
         if found := _intact(folder):
             return found, damaged
         damaged.append(folder)
@@ -98,7 +113,7 @@ def _require_same_run(start: Checkpoint, new: RunFingerprint, batches: BatchSett
     old = start.run.fingerprint
     before, now = ({key: getattr(b, name) for name, key in _BATCH_KEYS.items()} for b in (start.run.batches, batches))
     different = new.model_changes(old) + changes(before, now)
-    if new.tokens != old.tokens:
+    if not new.has_same_tokens(old):
         causes = new.source_changes(old)
         if new.software == old.software:
             different += causes or ["the data set's tokens"]
@@ -114,7 +129,7 @@ def _require_same_run(start: Checkpoint, new: RunFingerprint, batches: BatchSett
             + "".join(f"  {change}\n" for change in different)
             + "To resume, undo that. To start a new run, set another output_dir."
         )
-    if new.tokens != old.tokens:
+    if not new.has_same_tokens(old):
         warn("An upgrade since the checkpoint has changed how the same data is tokenized. The new tokens are used.")
     if new.held_out != old.held_out:
         warn("The held-out data has changed since the checkpoint, so earlier evaluations are not comparable.")
@@ -131,7 +146,7 @@ def _require_shards(old: RunFingerprint, new: RunFingerprint, skip: bool) -> Non
 def _require_steps_left(start: Checkpoint, steps: int, outputs: Outputs) -> None:
     done = start.progress.step
     if outputs.model.exists() and steps <= (finished := max(outputs.last_step(), done)):
-        raise UserError(
+        raise (Finished if steps == finished else UserError)(
             f"{outputs.folder} holds a finished run of {finished} steps. To continue it, raise train.max_steps "
             "or train.epochs. Otherwise set another output_dir, or delete it."
         )
@@ -139,12 +154,17 @@ def _require_steps_left(start: Checkpoint, steps: int, outputs: Outputs) -> None
         raise UserError(f"The run is at step {done} already, and is now set to {steps}. Add train.max_steps={done}.")
 
 
-def _with_usable_best(start: Checkpoint, outputs: Outputs, keep_best: bool) -> Progress:
+def _with_usable_best(start: Checkpoint, outputs: Outputs, keep_best: bool, same_loss: bool) -> Progress:
     progress = start.progress
     if progress.best_step is None:
         return progress
     if not keep_best:
         warn(f"checkpoint.keep_best is now off, so the best checkpoint, of step {progress.best_step}, may be pruned.")
+    elif not same_loss:
+        warn(
+            "The objective's settings have changed, so earlier held-out losses are not comparable. "
+            f"checkpoint.keep_best starts again, and the checkpoint of step {progress.best_step} may be pruned."
+        )
     elif progress.best_step == progress.step or _intact(outputs.checkpoint(progress.best_step)):
         return progress
     return replace(progress, best_step=None, best_loss=None)

@@ -28,7 +28,7 @@ class Saver:
         self._group = mesh.new_host_group() if mesh.topology.sharded else None
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
-        self._saved_step = start.progress.step
+        self._saved_step = start.progress.step or None
 
     def __enter__(self) -> Self:
         return self
@@ -41,14 +41,15 @@ class Saver:
         if self._writing is not None and self._writing.done():
             self.wait()
         every, is_last = self._config.every, progress.step == self._start.run.steps
-        periodic = every is not None and (is_last or progress.step % every == 0)
+        periodic = every is not None and progress.step > 0 and (is_last or progress.step % every == 0)
         if periodic or progress.best_step == progress.step:
             self.save(progress, background=self._config.background and not is_last)
 
     def save(self, progress: Progress, background: bool = False) -> None:
         """In the `background`, training waits only for a copy to host memory."""
         self.wait()
-        if progress.step == self._saved_step:
+        # The original weights are saved only as the best so far.
+        if progress.step == self._saved_step or (progress.step == 0 and progress.best_step is None):
             return
         contents = self._state.contents()
         self._state.require_finite(contents, progress.step)

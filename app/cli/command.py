@@ -7,32 +7,39 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from app.cli.arguments import is_sweep
 from app.cli.catalogue import CONF, help_text
 from app.cli.composition import for_hydra, to_config
+from app.cli.sweeping import swept_keys, varies
 from app.config import Config
-from app.messages import UserError, printable
+from app.messages import UserError, closed_pipe, printable, quiet_on_closed_pipe
 
 
 def run(command: Callable[[Config], Any], config_name: str, usage: str | None) -> None:
     """Run a command once, or once for each job of a sweep."""
-    if {"-h", "--help"} & set(sys.argv):
-        print(printable(help_text(usage or "")))
-        return
+    with quiet_on_closed_pipe():
+        if {"-h", "--help"} & set(sys.argv):
+            print(printable(help_text(usage or "")))
+        else:
+            _run_jobs(command, config_name)
+
+
+def _run_jobs(command: Callable[[Config], Any], config_name: str) -> None:
     failures: list[UserError] = []
 
     def job(composed: DictConfig) -> Any:
         try:
             _separate_sweep_jobs(composed)
             return command(to_config(composed))
+        except BrokenPipeError:
+            sys.exit(closed_pipe())  # Hydra would print a traceback
         except UserError as error:
             # Under another launcher each rank meets the same mistake. The first to say so ends the others.
             time.sleep(min(2 * int(os.environ.get("LOCAL_RANK", 0)), 10))
@@ -71,8 +78,6 @@ def _require_room_for_hydra() -> None:
 def _separate_sweep_jobs(composed: DictConfig) -> None:
     """Where the jobs of a sweep would all get one `output_dir`, each gets a numbered folder inside it."""
     settings = HydraConfig.get()
-    if settings.mode is not RunMode.MULTIRUN or OmegaConf.is_interpolation(composed, "output_dir"):
-        return
-    given = [argument for argument in sys.argv if argument.lstrip("+").startswith("output_dir=")]
-    if not any(override.is_sweep_override() for override in OverridesParser.create().parse_overrides(given)):
-        composed.output_dir = str(Path(composed.output_dir) / str(settings.job.num))
+    if settings.mode is RunMode.MULTIRUN and not varies(composed, "output_dir", swept_keys()):
+        written = cast(dict[str, Any], OmegaConf.to_container(composed))["output_dir"]  # with any interpolations
+        composed.output_dir = f"{written}/{settings.job.num}"

@@ -3,7 +3,7 @@
 import runpy
 import sys
 
-from app.messages import printable
+from app.messages import printable, quiet_on_closed_pipe
 
 _COMMANDS = {
     "train": "Fine-tune a model",
@@ -23,4 +23,5 @@ def main() -> None:
     usage = f"Usage: spanloom COMMAND [overrides]\n{listing}\n\nspanloom COMMAND --help says more."
     if name not in ("-h", "--help"):
         sys.exit(usage if name is None else f"Error: There is no command {printable(name)}.\n{usage}")
-    print(usage)
+    with quiet_on_closed_pipe():
+        print(usage)

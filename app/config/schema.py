@@ -195,6 +195,8 @@ class DatasetConfig:
     transform: str | None = None
     _target_: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
+    # For a chat template that writes the date.
+    template_date: str | None = None
 
 
 @dataclass

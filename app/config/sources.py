@@ -1,6 +1,7 @@
 """The sources that a dataset config names, each resolved to a complete config of its own."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ _WHOLE_RUN_KEYS = (
     "blend",
     "eval_sets",
     "chat_template",
+    "template_date",
     "max_length",
     "cache_dir",
     "workers",
@@ -56,6 +58,14 @@ class DataSources:
         for source in train + held_out:
             Split.parse(source.config.split)
         return cls(tuple(train), tuple(held_out), config)
+
+    def each(self, change: Callable[[DatasetConfig], DatasetConfig]) -> "DataSources":
+        """With a change to every source. `common` stays as the user gave it."""
+        train, held_out = (
+            tuple(replace(source, config=change(source.config)) for source in sources)
+            for sources in (self.train, self.held_out)
+        )
+        return replace(self, train=train, held_out=held_out)
 
     @property
     def paired(self) -> bool:

@@ -62,7 +62,7 @@ def check_template(path: Path, facts: dict[str, Any]) -> Verdict:
             else:
                 verdict.beyond_template.append(name)
             continue
-        said = {issue.name: issue.value for issue in +result.issues}
+        said = {issue.name.partition(" ")[0]: issue.value for issue in +result.issues}
         verdict.reported |= set(said)
         if "UNRECONCILED" in said:
             verdict.refused[name] = said["UNRECONCILED"]

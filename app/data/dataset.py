@@ -1,7 +1,7 @@
 """All of a run's data."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from app.data.corpus import Corpus, Part
@@ -14,6 +14,8 @@ class Data:
     held_out: dict[str, Corpus]
     """By name. The set of `dataset.eval_split` or `dataset.eval_path` has the empty name."""
     pad_id: int
+    template_date: str | None = None
+    """That the chat template wrote, if it writes one."""
 
     @property
     def inspected(self) -> Corpus:
@@ -33,7 +35,20 @@ class Data:
         """No sample of the run is longer."""
         return max(data.longest for data in (self.train, *self.held_out.values()))
 
-    def records(self) -> Iterator[tuple[Corpus, int]]:
-        """Each training record once, in its split's order. This reads a stream to its end."""
-        for corpus in self.train.first_pass() if isinstance(self.train, Stream) else [self.train]:
+    @property
+    def weights(self) -> dict[str, float]:
+        """Of a weighted blend's sources, by name."""
+        sources = self.train.sources if isinstance(self.train, Stream) else self.train.parts
+        return {source.name: source.weight for source in sources if source.weight is not None}
+
+    def records(self, source: str | None = None) -> Iterator[tuple[Corpus, int]]:
+        """Each training record once, or each of one source, in its split's order. This reads a stream to its end."""
+        corpora: Iterable[Corpus]
+        if isinstance(self.train, Stream):
+            corpora = self.train.first_pass(source)
+        elif source is None:
+            corpora = [self.train]
+        else:
+            corpora = [Corpus([part], self.train.paired) for part in self.train.parts if part.name == source]
+        for corpus in corpora:
             yield from zip(itertools.repeat(corpus), range(len(corpus)))

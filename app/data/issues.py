@@ -1,13 +1,19 @@
 """Everything that preparing the data can leave out or change. Each is counted and printed."""
 
+import json
+from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import NamedTuple
 
 _EXAMPLES = 3
+# Data whose keys are ids would otherwise give a line for each.
+_MOST_NAMES = 100
 
 
 class DataIssue(Enum):
-    """Each value follows a count, as in "3 x bad record skipped"."""
+    """Each value follows a count, as in "3 x bad record skipped". Any `{}` in it is filled by `about`."""
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and issues are counted for every record
 
@@ -15,6 +21,16 @@ class DataIssue(Enum):
     FILTERED = "record left out by dataset.filter"
     CAPPED = "record left out by dataset.max_records"
     TRANSFORMED_AWAY = "record left out by dataset.transform"
+    ZERO_WEIGHT = "record left out: its weight is 0"
+    OTHER_WEIGHT = "record trained at the usual weight: only a weight of 0 or 1 is read"
+    REPEATED_HEADER = "row left out: it repeats the names of the columns"
+    SWALLOWED_ROWS = (
+        "record has a quoted cell of several lines, each with the tabs of a whole row, so an open quote may have "
+        'joined records; if the quote is text, put the cell in quotes and write it as ""'
+    )
+    UNREAD = "{} `{}` is not read; {}"
+    BOOKKEEPING = "{}"
+    MORE_UNREAD = "further field is not read, under one of too many names to list; to use them, set dataset.transform"
     NO_ANSWER = "record dropped: it has no tokens to train on"
     TOO_LONG = "record dropped: no answer fits dataset.max_length"
     TURN_TOO_LONG = "answer dropped: it ends past dataset.max_length"
@@ -27,6 +43,32 @@ class DataIssue(Enum):
     UNDESIRABLE = "record trained although its label is false; to drop these, add \"dataset.filter='label == true'\""
     EMPTY_ANSWER = "answer is empty, so it teaches the model to stop at once"
     EMPTY_PROMPT = "record has an empty prompt or user message"
+    CUT_OFF = (
+        "record says that its answer was cut off by a length limit, so it teaches the model to stop in mid-answer; "
+        "leave it out with dataset.filter or dataset.transform"
+    )
+    CONSECUTIVE = (
+        "assistant's message follows another, and each is a turn with its own stop token; if they are one answer, "
+        "join them in a dataset.transform"
+    )
+    PARTLY_SKIPPED = "answer not trained: the rest of its turn, such as its tool calls, is flagged as skipped"
+    MESSAGES_AS_TEXT = (
+        "record has text that spells a list of messages, and is trained as that text; to train the messages, save "
+        "both the prompt and the answer as JSON lists, or parse them in a dataset.transform"
+    )
+    CALLS_AS_TEXT = (
+        "record has an answer that spells a tool call as JSON, and is trained as that text; for the template's own "
+        "call syntax, move it to `tool_calls` in a dataset.transform"
+    )
+    UNDEFINED_TOOL = (
+        "record calls a tool that it does not define; if its tools are in a column, set dataset.columns.tools"
+    )
+    TOOLS_IN_SYSTEM = "record's tools not given to the chat template: its system message lists them already"
+    TOOLS_TWICE = (
+        "record's tools are in the prompt twice: its system message lists them, and so does the chat template; "
+        "remove one in a dataset.transform"
+    )
+    UNWRAPPED_RESULTS = "record's tool results had their markers removed, since the chat template writes its own"
     NO_TEMPLATE = "record is plain text, so the chat template is not applied; to apply it, add dataset.as_chat=true"
     NO_CONTEXT = "answer not trained: it is the conversation's first message"
     UNRECONCILED = (
@@ -37,6 +79,7 @@ class DataIssue(Enum):
         "answer trained after the generation prompt, as at inference, although the chat template starts a finished "
         "turn differently; this is usual for reasoning templates, and needs no action"
     )
+    EMPTY_REASONING = "answer has no reasoning, so it teaches the model to write an empty reasoning block; {}"
     OPEN_REASONING = (
         "answer has no reasoning, so the reasoning block that the chat template opens is never closed; "
         "turn reasoning off in dataset.template_kwargs"
@@ -63,6 +106,33 @@ class DataIssue(Enum):
         "dataset.parse_special_tokens=true"
     )
 
+    def about(self, *details: str) -> "Finding":
+        return Finding(self, details)
+
+
+class Finding(NamedTuple):
+    """An issue that is counted apart for each set of details."""
+
+    issue: DataIssue
+    details: tuple[str, ...] = ()
+
+    @classmethod
+    def named(cls, name: str) -> "Finding":
+        issue, _, details = name.partition(" ")
+        return cls(DataIssue[issue], tuple(json.loads(details or "[]")))
+
+    @property
+    def name(self) -> str:
+        return f"{self.issue.name} {json.dumps(self.details)}"
+
+    @property
+    def value(self) -> str:
+        return self.issue.value.format(*self.details)
+
+
+Issues = Counter[DataIssue | Finding]
+"""Of one record."""
+
 
 @dataclass
 class IssueCounts:
@@ -70,20 +140,58 @@ class IssueCounts:
 
     counts: dict[str, int] = field(default_factory=dict)
     examples: dict[str, list[str]] = field(default_factory=dict)
+    needed_lengths: list[int] = field(default_factory=list)
+    """Of the records that were too long: the least and the greatest `dataset.max_length` that would keep one."""
 
     def add(self, name: str, count: int, *examples: str) -> None:
-        if count:
-            self.counts[name] = self.counts.get(name, 0) + count
-            self.examples[name] = [*self.examples.get(name, ()), *examples][:_EXAMPLES]
+        if not count:
+            return
+        if name not in self.counts and len(self.counts) >= _MOST_NAMES and name.startswith(_OF_FIELDS):
+            name = DataIssue.MORE_UNREAD.name
+        self.counts[name] = self.counts.get(name, 0) + count
+        self.examples[name] = [*self.examples.get(name, ()), *examples][:_EXAMPLES]
+
+    def add_needed_lengths(self, *lengths: int) -> None:
+        if lengths:
+            self.needed_lengths = [bound([*self.needed_lengths, *lengths]) for bound in (min, max)]
 
     def merge(self, other: "IssueCounts") -> None:
         for name, count in other.counts.items():
             self.add(name, count, *other.examples[name])
+        self.add_needed_lengths(*other.needed_lengths)
 
-    def lines(self) -> list[str]:
+    def unread_names(self) -> set[str]:
+        """The names in `counts` that stand for a field which is not read."""
+        return {name for name in self.counts if name.startswith(_OF_FIELDS)}
+
+    def lines(self, leaving_out: Container[str] = ()) -> list[str]:
+        """The warnings."""
         lines = []
-        for issue in DataIssue:
-            if count := self.counts.get(issue.name):
-                origins = "; ".join(self.examples[issue.name])
-                lines.append(f"{count:,} x {issue.value}" + (f" (at {origins})" if origins else ""))
+        for name, finding in self._findings(leaving_out):
+            if finding.issue is not DataIssue.BOOKKEEPING:
+                origins = "; ".join(self.examples[name])
+                lines.append(f"{self.counts[name]:,} x {finding.value}" + (f" (at {origins})" if origins else ""))
         return lines
+
+    def bookkeeping(self, leaving_out: Container[str] = ()) -> str:
+        """One quiet line on ids, sources and the like. Empty if there are none."""
+        names = [f.value or '""' for _, f in self._findings(leaving_out) if f.issue is DataIssue.BOOKKEEPING]
+        return f"Taken for bookkeeping, and not read: {', '.join(names)}." if names else ""
+
+    def explain_emptiness(self) -> list[str]:
+        """Why no record is left."""
+        lines = [f"  {line}" for line in self.lines()]
+        if self.needed_lengths:
+            least, greatest = self.needed_lengths
+            lines.append(f"To keep every record, or at least its first answer, add dataset.max_length={greatest}.")
+            if least < greatest:
+                lines[-1] += f" The shortest needs {least}."
+        return lines
+
+    def _findings(self, leaving_out: Container[str]) -> list[tuple[str, Finding]]:
+        order = list(DataIssue)
+        findings = [(name, Finding.named(name)) for name in self.counts if name not in leaving_out]
+        return sorted(findings, key=lambda pair: (order.index(pair[1].issue), pair[1].details))
+
+
+_OF_FIELDS = (f"{DataIssue.UNREAD.name} ", f"{DataIssue.BOOKKEEPING.name} ")

@@ -5,9 +5,23 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from app.data.issues import DataIssue
+
 
 class BadRecord(Exception):
     """One record cannot be used. Whoever catches this adds where the record is."""
+
+
+class MisshapenFile(BadRecord):
+    """The fault is in the whole file, so skipping the record would not help."""
+
+
+class NotARecord(BadRecord):
+    """A row that is left out and counted, whatever `dataset.skip_bad_records` says."""
+
+    def __init__(self, issue: DataIssue) -> None:
+        super().__init__(issue)
+        self.issue = issue
 
 
 @dataclass(frozen=True)
@@ -33,6 +47,11 @@ class Conversation:
     messages: tuple[Message, ...]
     tools: tuple[dict[str, Any], ...] = ()
     template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def tool_names(self) -> list[str]:
+        functions = (tool.get("function", tool) for tool in self.tools)
+        return [str(function["name"]) for function in functions if isinstance(function, dict) and "name" in function]
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,18 @@ from transformers import PreTrainedTokenizerBase
 
 from app.config import DatasetConfig, Overlong, TrainOn
 from app.data.chat.conversation import ChatTokenizer
+from app.data.chat.prerendered import without_repeats
 from app.data.chat.template import template_text
 from app.data.chat.token_masks import TokenMasker, Turns
+from app.data.doubts import count_doubts
 from app.data.formats import RecordReader
-from app.data.issues import DataIssue
-from app.data.record import BadRecord, Completion, Conversation, Pair, Text, Tokens
+from app.data.formats.unread import UnreadFields
+from app.data.issues import DataIssue, Issues
+from app.data.record import BadRecord, Completion, Conversation, Pair, Record, Text, Tokens
 from app.data.sample import IGNORE, Draft, Sample
-from app.data.sources.fields import Fields, get
+from app.data.sources.fields import Fields, cell_value, find, get
+from app.data.sources.filters import RowFilter
+from app.data.sources.tracking import Tracked
 from app.data.tokenize.documents import Ids, Splitter, plain_sample
 from app.data.tokenize.encoder import Encoder
 from app.data.tokenize.escaping import Escaper
@@ -30,13 +35,15 @@ from app.messages import UserError
 class Tokenized:
     samples: list[Sample]
     stop_ids: set[int]
-    issues: Counter[DataIssue]
+    issues: Issues
     pieces: bool = False
     """Whether the samples are pieces of a document, each of which is then a record of its own."""
+    needed_length: int = 0
+    """For a record that was too long, the `dataset.max_length` that would keep it."""
 
     @classmethod
-    def dropped(cls, cause: DataIssue) -> "Tokenized":
-        return cls([], set(), Counter([cause]))
+    def dropped(cls, cause: DataIssue, needed_length: int = 0) -> "Tokenized":
+        return cls([], set(), Counter([cause]), needed_length=needed_length)
 
 
 class RowTokenizer:
@@ -45,7 +52,9 @@ class RowTokenizer:
         markers = config.markers
         inline_markers = [*markers.reasoning, *markers.tool_call, *markers.tool_response]
         self._read = RecordReader(config)
-        self._encoder = Encoder(tokenizer, template_text(tokenizer.chat_template), inline_markers)
+        self._template = template_text(tokenizer.chat_template)
+        self._unread = UnreadFields(config, self._template, RowFilter(config.filter).columns if config.filter else ())
+        self._encoder = Encoder(tokenizer, self._template, inline_markers)
         self._escape = Escaper(self._encoder, markers, config.parse_special_tokens)
         self._supervision = Supervision(config.train_on, markers)
         self._chat = ChatTokenizer(tokenizer, self._encoder, config, stop_ids)
@@ -55,7 +64,19 @@ class RowTokenizer:
         self.limit = LengthLimit(config.max_length, config.overlong, self._encoder.control_ids)
 
     def __call__(self, fields: Fields) -> Tokenized:
-        record, issues = self._read(fields), Counter[DataIssue]()
+        row = fields if isinstance(fields, Tracked) else Tracked(fields)
+        if not _has_weight(row):
+            return Tokenized.dropped(DataIssue.ZERO_WEIGHT)
+        result = self._tokenized(self._read(row), Issues())
+        if str(get(row, "label")).lower() == "false":
+            result.issues[DataIssue.UNDESIRABLE] += bool(result.samples)
+        elif str(get(row, "label")).lower() != "true":
+            row.read.discard(find(row, "label") or "")
+        result.issues.update(row.issues)
+        result.issues.update(self._unread(row))
+        return result
+
+    def _tokenized(self, record: Record, issues: Issues) -> Tokenized:
         if isinstance(record, Pair):
             return self._pair(record, issues)
         if isinstance(record, Text):
@@ -67,14 +88,11 @@ class RowTokenizer:
         fitted = (self.limit.fit(draft, issues) for draft in drafts)
         samples = [sample for sample in fitted if sample.supervised.any()]
         if drafts and not samples:
-            return Tokenized.dropped(DataIssue.TOO_LONG)
-        if not samples:
-            issues[DataIssue.NO_ANSWER] += 1
-        elif str(get(fields, "label")).lower() == "false":
-            issues[DataIssue.UNDESIRABLE] += 1
+            return Tokenized.dropped(DataIssue.TOO_LONG, min(draft.first_trained_end for draft in drafts))
+        issues[DataIssue.NO_ANSWER] += not samples
         return Tokenized(samples, _stop_ids(drafts), issues)
 
-    def _drafts(self, record: Completion | Conversation | Tokens, issues: Counter[DataIssue]) -> list[Draft]:
+    def _drafts(self, record: Completion | Conversation | Tokens, issues: Issues) -> list[Draft]:
         """Those that have a token to train."""
         if isinstance(record, Tokens):
             drafts = self._token_drafts(record)
@@ -83,13 +101,14 @@ class RowTokenizer:
             issues[DataIssue.NO_TEMPLATE] += bool(self._config.chat_template or self._config.template_kwargs)
             drafts = [self._completion(record, issues)]
         else:
-            issues[DataIssue.EMPTY_PROMPT] += any(m.role == "user" and not m.content.strip() for m in record.messages)
+            count_doubts(record, self._config.markers, issues)
+            record = without_repeats(record, self._template, self._config.markers, issues)
             drafts = self._chat.drafts(self._escape.conversation(record, issues), issues)
         return [draft for draft in drafts if draft.sample.supervised.any()]
 
-    def _pair(self, pair: Pair, issues: Counter[DataIssue]) -> Tokenized:
+    def _pair(self, pair: Pair, issues: Issues) -> Tokenized:
         """The chosen side's sample and the rejected side's, or neither."""
-        rejected_issues = Counter[DataIssue]()
+        rejected_issues = Issues()
         sides = self._drafts(pair.chosen, issues), self._drafts(pair.rejected, rejected_issues)
         issues |= rejected_issues  # what both sides have counts once
         if max(map(len, sides)) > 1:
@@ -98,26 +117,32 @@ class RowTokenizer:
                 "as one, add dataset.rendering=single"
             )
         if not all(sides):
-            return Tokenized([], set(), issues | Counter([DataIssue.NO_ANSWER]))
+            issues[DataIssue.NO_ANSWER] += 1
+            return Tokenized([], set(), issues)
         [chosen], [rejected] = sides
         longest = max(len(chosen.sample), len(rejected.sample))
         if longest > self.limit.limit:
             self.limit.refuse_if_asked(longest)
-            return Tokenized.dropped(DataIssue.PAIR_TOO_LONG)
+            return Tokenized.dropped(DataIssue.PAIR_TOO_LONG, longest)
         if np.array_equal(chosen.sample.input_ids, rejected.sample.input_ids):
             return Tokenized.dropped(DataIssue.EQUAL_SIDES)
         return Tokenized([chosen.sample, rejected.sample], _stop_ids([chosen, rejected]), issues)
 
-    def _text_ids(self, record: Text, issues: Counter[DataIssue]) -> Ids:
+    def _text_ids(self, record: Text, issues: Issues) -> Ids:
         if (eos := self._tokenizer.eos_token_id) is None:
             raise UserError("The tokenizer has no EOS token to end a document. Set model.tokenizer.")
         if record.opens and record.closes and not record.text.strip():
             return np.empty(0, dtype=np.int32)
         text = self._escape.answer(record.text, issues)
-        ids = self._bos + self._encoder.encode(text).ids if record.opens else self._encoder.continuation("\n", text).ids
-        return np.array([*ids, eos] if record.closes else ids, dtype=np.int32)
+        if record.closes and text.rstrip().endswith(self._tokenizer.eos_token):
+            text = text.rstrip()
+        ids = self._encoder.encode(text).ids if record.opens else self._encoder.continuation("\n", text).ids
+        # With dataset.parse_special_tokens, the text may hold its own BOS and EOS.
+        opening = self._bos if record.opens and ids[: len(self._bos)] != self._bos else []
+        closing = [eos] if record.closes and ids[-1:] != [eos] else []
+        return np.array([*opening, *ids, *closing], dtype=np.int32)
 
-    def _document(self, ids: Ids, issues: Counter[DataIssue]) -> Tokenized:
+    def _document(self, ids: Ids, issues: Issues) -> Tokenized:
         """Plain text, in which every token is trained."""
         concatenated, stops = self._config.concatenate, {self._tokenizer.eos_token_id} - {None}
         fewest_tokens = 1 if concatenated else 2  # alone, one token has nothing to predict
@@ -131,7 +156,7 @@ class RowTokenizer:
             issues[DataIssue.LONE_TOKEN] += len(pieces[-1]) < 2
             return Tokenized([plain_sample(piece) for piece in pieces if len(piece) > 1], stops, issues, pieces=True)
         sample = self.limit.fit(Draft(plain_sample(ids), (), frozenset()), issues)
-        return Tokenized([sample], stops, issues) if len(sample) else Tokenized.dropped(DataIssue.TOO_LONG)
+        return Tokenized([sample], stops, issues) if len(sample) else Tokenized.dropped(DataIssue.TOO_LONG, len(ids))
 
     def _known_ids(self, record: Tokens) -> Ids:
         ids = record.input_ids
@@ -169,7 +194,7 @@ class RowTokenizer:
             turns = Turns.of(self._chat.traits((), self._config.template_kwargs))
         return TokenMasker(self._tokenizer, self._encoder, self._supervision, turns)
 
-    def _completion(self, record: Completion, issues: Counter[DataIssue]) -> Draft:
+    def _completion(self, record: Completion, issues: Issues) -> Draft:
         """One BOS if the tokenizer adds one, and one EOS, whether or not the text already spells them."""
         bos, eos, eos_id = self._tokenizer.bos_token, self._tokenizer.eos_token, self._tokenizer.eos_token_id
         if eos_id is None:
@@ -191,6 +216,15 @@ class RowTokenizer:
         supervised[len(context) : -1] &= ~touched(reply, hidden)
         supervised[-1] &= all(end <= len(completion) for _, end in hidden)
         return Draft(Sample(ids, supervised), (len(ids),), frozenset([eos_id]))
+
+
+def _has_weight(row: Tracked) -> bool:
+    given = get(row, "weight", "loss_weight", "sample_weight")
+    weight = cell_value(given) if isinstance(given, str) else given
+    if not isinstance(weight, int | float | None) or weight not in (None, 0, 1):
+        row.issues[DataIssue.OTHER_WEIGHT] = 1
+        return True
+    return weight != 0
 
 
 def _added_in_front(tokenizer: PreTrainedTokenizerBase) -> list[int]:

@@ -45,3 +45,9 @@ class Draft:
     sample: Sample
     answer_ends: tuple[int, ...]
     stop_ids: frozenset[int]
+
+    @property
+    def first_trained_end(self) -> int:
+        """The least length at which one of its answers is kept whole."""
+        first = int(self.sample.supervised.argmax())
+        return min((end for end in self.answer_ends if end > first), default=len(self.sample))

@@ -25,6 +25,8 @@ from app.data.store.token_store import Store
 from app.data.tokenize.documents import Ids, cut_rows
 from app.messages import UserError
 
+# A stream is not read further than this to find a column that a setting names.
+SEARCHED_ROWS = 100_000
 # How many records are read before the run.
 FIRST_RECORDS = 1000
 
@@ -66,10 +68,14 @@ class StreamSource:
                 raise UserError(f"{str(error).rstrip('.')}. {SKIP_FIX}") from None
             counts.add(DataIssue.MISSING_SHARD.name, 1, self.shards[shard].location)
 
-    def require_filtered_columns(self) -> None:
+    def first_rows(self) -> Iterator[tuple[int, Row]]:
+        """As many as are searched for a column, each with its shard."""
         shards = range(len(self.shards))
         rows = ((shard, row) for shard in shards for row, _ in self.rows(shard, FilePosition(), IssueCounts()))
-        RowSelector(self.config, self.files).find_columns(rows)
+        return itertools.islice(rows, SEARCHED_ROWS)
+
+    def require_filtered_columns(self) -> None:
+        RowSelector(self.config, self.files).find_columns(self.first_rows())
 
 
 @dataclass(frozen=True)
@@ -103,9 +109,9 @@ class Stream:
     def first_records(self) -> Corpus:
         return next(self.buffers(min(self.shuffle_buffer, FIRST_RECORDS), seed=None)).corpus
 
-    def first_pass(self) -> Iterator[Corpus]:
-        """Each source once, in order."""
-        for source in self.sources:
+    def first_pass(self, name: str | None = None) -> Iterator[Corpus]:
+        """Each source once, in order, or only the one of this name."""
+        for source in (source for source in self.sources if name in (None, source.name)):
             buffers = replace(self, sources=[source]).buffers(self.shuffle_buffer, seed=None)
             yield from (buffer.corpus for buffer in itertools.takewhile(lambda buffer: buffer.epoch == 1, buffers))
 
@@ -151,7 +157,7 @@ class _Reader:
         found = next(self._epoch, None)
         if found is None:
             if not self.cursor.shard:
-                causes = "".join(f"\n  {line}" for line in self._report.issue_counts.lines())
+                causes = "".join(f"\n{line}" for line in self._report.issue_counts.explain_emptiness())
                 raise UserError(f"A whole pass over {self._source.config.path} gave no record.{causes}")
             self.cursor = Cursor(self.cursor.epoch + 1, drawn=self.cursor.drawn)
             self._epoch = self._records(self.cursor)

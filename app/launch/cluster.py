@@ -9,6 +9,8 @@ from app.config import ParallelConfig
 from app.messages import UserError
 
 DEFAULT_PORT = 29500
+# Below those that Linux hands out to clients.
+_SLURM_PORTS, _STEP_STRIDE = range(15000, 29000), 4999
 
 
 @dataclass(frozen=True)
@@ -69,11 +71,17 @@ def locate(parallel: ParallelConfig, environment: Mapping[str, str]) -> ClusterE
     if parallel.machines is None and tasks > 1:
         return _under_slurm(parallel, environment, tasks)
     if (parallel.machines or 1) == 1:
-        return ClusterEnv(1, 0, *_address(parallel.address)) if parallel.address else ClusterEnv()
+        return (
+            ClusterEnv(1, 0, *_address(parallel.address, _slurm_port(environment)))
+            if parallel.address
+            else ClusterEnv()
+        )
     node_rank = environment.get("SLURM_NODEID") if parallel.machine_rank is None else parallel.machine_rank
     if node_rank is None:
         raise UserError("Each node needs its number. Add parallel.machine_rank=0 on the first, 1 on the next.")
-    return ClusterEnv(parallel.machines or 1, int(node_rank), *_rendezvous(parallel, environment, None))
+    # Nodes that are numbered by hand may be in different Slurm jobs.
+    port = _slurm_port(environment) if parallel.machine_rank is None else DEFAULT_PORT
+    return ClusterEnv(parallel.machines or 1, int(node_rank), *_rendezvous(parallel, environment, None, port))
 
 
 def _under_torchrun(parallel: ParallelConfig, environment: Mapping[str, str]) -> ClusterEnv:
@@ -97,25 +105,35 @@ def _under_slurm(parallel: ParallelConfig, environment: Mapping[str, str], tasks
     nodes, node_rank, local_rank = (int(environment[f"SLURM_{n}"]) for n in ("STEP_NUM_NODES", "NODEID", "LOCALID"))
     if tasks % nodes or local_rank >= tasks // nodes:
         raise UserError("Every node must run the same number of tasks. Give srun --ntasks-per-node.")
-    address = _rendezvous(parallel, environment, "127.0.0.1" if nodes == 1 else None)
+    address = _rendezvous(parallel, environment, "127.0.0.1" if nodes == 1 else None, _slurm_port(environment))
     if tasks == nodes:
         return ClusterEnv(nodes, node_rank, *address)  # each task starts its node's ranks
     return ClusterEnv(nodes, node_rank, *address, local_rank, tasks // nodes)
 
 
-def _rendezvous(parallel: ParallelConfig, environment: Mapping[str, str], otherwise: str | None) -> tuple[str, int]:
+def _slurm_port(environment: Mapping[str, str]) -> int:
+    """The same for all tasks of an `srun`, and another for each job that may share their node."""
+    if "SLURM_JOB_ID" not in environment:
+        return DEFAULT_PORT
+    job, step = int(environment["SLURM_JOB_ID"]), int(environment.get("SLURM_STEP_ID", 0))
+    return _SLURM_PORTS[(job + _STEP_STRIDE * step) % len(_SLURM_PORTS)]
+
+
+def _rendezvous(
+    parallel: ParallelConfig, environment: Mapping[str, str], otherwise: str | None, port: int
+) -> tuple[str, int]:
     if parallel.address is not None:
-        return _address(parallel.address)
+        return _address(parallel.address, port)
     if (host := environment.get("MASTER_ADDR", otherwise)) is None:
         raise UserError(f"The nodes need a rendezvous address. Add parallel.address=NODE_0:{DEFAULT_PORT}.")
-    return host, int(environment.get("MASTER_PORT", DEFAULT_PORT))
+    return host, int(environment.get("MASTER_PORT", port))
 
 
-def _address(text: str) -> tuple[str, int]:
+def _address(text: str, port: int = DEFAULT_PORT) -> tuple[str, int]:
     try:
         parts = urlsplit(f"//{text}")
         if parts.hostname and not parts.path:
-            return parts.hostname, parts.port or DEFAULT_PORT
+            return parts.hostname, parts.port or port
     except ValueError:
         pass
     raise UserError(f"parallel.address is {text}. Set it to HOST or HOST:PORT.")

@@ -1,11 +1,13 @@
 """`train.dry_run=true`: what a run would do and need, found without weights or a GPU."""
 
+import bisect
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from app.batching.batcher import Batcher
 from app.batching.sampler import Step, all_steps, count_steps
+from app.data.corpus import Corpus
 from app.data.stream import Stream
 from app.launch.devices import Device
 from app.launch.footprint import Footprint, RankLoad
@@ -13,9 +15,10 @@ from app.launch.planner import plan_execution
 from app.messages import say
 from app.model.build import model_shape
 from app.model.costs import estimate_costs
+from app.progress import ProgressBar
 from app.training.job import Job
 
-_STEPS_LAID_OUT = 8
+_STEPS_LAID_OUT, _STEPS_SURVEYED = 8, 5000
 
 
 @dataclass
@@ -44,12 +47,22 @@ class _Survey:
                     survey.extremes[name] = size, step
         return survey
 
+    def add_longest(self, corpus: Corpus) -> None:
+        """A later step may hold a longer sample than those that were gone through. Its record is laid out alone."""
+        longest = int(corpus.lengths.argmax())
+        if corpus.lengths[longest] > self.extremes["longest"][0]:
+            record = bisect.bisect(range(len(corpus)), longest, key=lambda at: corpus.samples_of(at).start) - 1
+            self.extremes["later"] = corpus.longest, Step(corpus, (record,), tuple(corpus.samples_of(record)))
+
 
 def dry_run(job: Job, device: Device) -> None:
     data, batches = job.data.train, job.config.batches
     count = count_steps(data, batches, job.config.length)
-    surveyed = min(count, _STEPS_LAID_OUT) if isinstance(data, Stream) else count  # a stream is not read to its end
-    survey = _Survey.of(itertools.islice(all_steps(data, batches), surveyed))
+    surveyed = min(count, _STEPS_LAID_OUT if isinstance(data, Stream) else _STEPS_SURVEYED)
+    with ProgressBar("Surveying steps", surveyed, passing=True) as progress:
+        survey = _Survey.of(progress.over(itertools.islice(all_steps(data, batches), surveyed)))
+    if surveyed < count and isinstance(data, Corpus):
+        survey.add_longest(data)
 
     config = job.config.with_execution(plan_execution(job, device, batches, count))
     model, topology = model_shape(config.model, job.tokens), config.topology
@@ -59,7 +72,7 @@ def dry_run(job: Job, device: Device) -> None:
     every = usual + [load for _, step in survey.extremes.values() for load in _loads(batcher, step)]
 
     fewest, most = min(load.micro_batches for load in every), max(load.micro_batches for load in every)
-    about = "about " if surveyed < count else ""
+    about, basis = ("about ", f", going by the first {surveyed:,}") if surveyed < count else ("", "")
     say(
         f"\nDry run of {config.model.base.name_or_path}: {config.collator.layout}, dp {topology.dp} x cp {topology.cp} "
         f"on {topology.nodes} node(s), {'GPU' if device.type == 'cuda' else 'CPU'}, {config.model.precision}. "
@@ -67,7 +80,7 @@ def dry_run(job: Job, device: Device) -> None:
         f"Parameters: {footprint.total:,}, of which {footprint.trained:,} are trained\n"
         f"Steps: {count:,}\n"
         f"Tokens: {about}{survey.tokens * count // surveyed:,}, of which {survey.supervised * count // surveyed:,} "
-        f"are supervised; {survey.tokens // surveyed:,} a step\n"
+        f"are supervised; {survey.tokens // surveyed:,} a step{basis}\n"
         f"Micro-batches: {fewest if fewest == most else f'{fewest} to {most}'} a step on each rank, of up to "
         f"{max(load.tokens for load in every):,} tokens"
     )

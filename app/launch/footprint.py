@@ -36,7 +36,7 @@ class RankLoad:
             micro_batches=len(plans),
             tokens=max(sum(batch.input_ids.numel() for batch in batches) for batches in passes),
             targets=max(sum(len(batch.targets.tokens) for batch in batches) for batches in passes),
-            keys=max(0 if plan.self_contained else len(call.keys) for plan in plans for call in plan.calls),
+            keys=max(0 if plan.self_contained else call.key_count for plan in plans for call in plan.calls),
             sent=sum(sum(plan.exchange.send_counts) for plan in plans if plan.exchange),
         )
 

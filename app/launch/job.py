@@ -1,5 +1,7 @@
 """Tokenizes a job's data, and checks all that can be checked before the weights load."""
 
+from dataclasses import replace
+
 import numpy as np
 from torch import nn
 from transformers import PreTrainedConfig
@@ -43,6 +45,9 @@ def prepare_job(config: ResolvedConfig) -> Job:
     _check_step_size(config.batches, data.inspected)
     if config.collator.layout is Layout.packed:
         _check_packed_rows(config, data)
+    if data.template_date is not None:
+        dataset = replace(config.given.dataset, template_date=data.template_date)
+        config = replace(config, given=replace(config.given, dataset=dataset))
     job = Job(config, data, tokenizer, tokens)
     if config.model.lora is not None:
         _describe_adapter(job)

@@ -7,11 +7,13 @@ import io
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 
 from app.checkpoint.fingerprint import RunFingerprint
 from app.checkpoint.outputs import Outputs
-from app.checkpoint.resume import StartState, find_start
+from app.checkpoint.pins import pinned
+from app.checkpoint.resume import Finished, StartState, find_start
 from app.config import Config
 from app.config.resolved import resolve
 from app.config.topology import Hardware
@@ -21,6 +23,7 @@ from app.launch.dry_run import dry_run
 from app.launch.job import fingerprint_job, prepare_job
 from app.launch.launcher import launch
 from app.launch.planner import plan_execution
+from app.launch.sweep_jobs import SweepJob, record_job
 from app.launch.trackers import tracked
 from app.messages import Stopped, UserError, say
 from app.report.run import write_report
@@ -28,7 +31,7 @@ from app.training.job import Job, RankPayload
 from app.training.rank import be_rank
 
 
-def run_job(config: Config, sweep: str | None = None) -> Outputs | None:
+def run_job(config: Config, sweep: SweepJob | None = None) -> Outputs | None:
     """Returns the run's folder. That is None after a dry run, and in every process but the one that leads the run."""
     if config.train.dry_run:
         job = prepare_job(resolve(config, find_hardware(config.parallel.machines or 1)))
@@ -45,14 +48,23 @@ def run_job(config: Config, sweep: str | None = None) -> Outputs | None:
         with _muted(bool(cluster.local_rank)):
             resolved = resolve(config, _hardware(cluster))
             if cluster.leads:
+                outputs.require_own(config)
                 stack.enter_context(outputs.claimed())
-            job = prepare_job(resolved)
+            job = prepare_job(replace(resolved, data=pinned(resolved.data, outputs)))
             fingerprint = fingerprint_job(job)
         start = None
         if cluster.leads:
             device = find_device(config.train, resolved.topology.ranks_per_node)
-            start = choose_start(job, fingerprint, outputs, device)
-            stack.enter_context(_reporting(job, start, device, sweep))
+            try:
+                start = choose_start(job, fingerprint, outputs, device, in_sweep=sweep is not None)
+            except Finished:
+                if sweep is None:
+                    raise
+                say(f"This job is finished already, in {outputs.folder}")
+                return outputs
+            if sweep is not None:
+                record_job(outputs.folder, sweep.settings)
+            stack.enter_context(_reporting(job, start, device, None if sweep is None else sweep.group))
         payload = RankPayload(job, fingerprint, start)
         if signal := be_rank(payload) if cluster.is_rank else launch(payload, resolved.topology, cluster=cluster):
             raise Stopped(signal)
@@ -62,9 +74,11 @@ def run_job(config: Config, sweep: str | None = None) -> Outputs | None:
     return outputs
 
 
-def choose_start(job: Job, fingerprint: RunFingerprint, outputs: Outputs, device: Device) -> StartState:
+def choose_start(
+    job: Job, fingerprint: RunFingerprint, outputs: Outputs, device: Device, in_sweep: bool = False
+) -> StartState:
     """What the leading process decides for all ranks. A refusal leaves the folder as it is."""
-    run, progress = find_start(job.config, job.data.train, fingerprint, outputs)
+    run, progress = find_start(job.config, job.data.train, fingerprint, outputs, in_sweep)
     return StartState(outputs, run, progress, plan_execution(job, device, run.batches, run.steps))
 
 

@@ -1,6 +1,7 @@
 """A model's config, tokenizer and weights, from the hub or a folder."""
 
 import copy
+import importlib.util
 import itertools
 import re
 from collections.abc import Collection, Iterator
@@ -22,13 +23,16 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from app.compat.models import find_file
 from app.config import ModelConfig
 from app.messages import UserError, first_line
+from app.model.files import TOKENIZER_FILES, require_intact
 from app.model.traits import Architecture
 
 
 def load_config(model: ModelConfig) -> PreTrainedConfig:
     with fetching(model.name_or_path, "config", "model.name_or_path") as location:
+        require_intact([Path(location, "config.json")])
         config = AutoConfig.from_pretrained(location, **_hub_options(model))
     if not model.config:
         return config
@@ -57,20 +61,46 @@ def load_tokenizer(model: ModelConfig) -> PreTrainedTokenizerBase:
         del options["revision"]  # it is the model's
     key = "model.name_or_path" if model.tokenizer is None else "model.tokenizer"
     with fetching(model.tokenizer or model.name_or_path, "tokenizer", key) as location:
-        tokenizer = AutoTokenizer.from_pretrained(location, **options)
+        # Left alone, transformers takes mistral-common's tokenizer wherever that is installed and tekken.json is there.
+        options |= {"mistral_format": False} if importlib.util.find_spec("mistral_common") else {}
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(location, **options)
+        except Exception as error:  # tokenizers raises a bare Exception
+            _explain_tokenizer(Path(location), error)
+            raise ValueError(str(error)) from None
     # From a folder with no tokenizer files, transformers builds one that knows only its special tokens.
-    if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+    if not getattr(tokenizer, "is_fast", False) or len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise UserError(f"{location} has no tokenizer.json. Add model.tokenizer=HUB_ID_OR_FOLDER.")
     return tokenizer
+
+
+def _explain_tokenizer(folder: Path, error: Exception) -> None:
+    require_intact([*(folder / name for name in TOKENIZER_FILES), *folder.glob("*.model")])
+    # When it cannot read a SentencePiece file, transformers tries it as tiktoken's, and asks for that package.
+    # Those files are lines of base 64, and a protocol buffer begins with a newline.
+    is_tiktoken = any(not path.read_bytes().startswith(b"\n") for path in folder.glob("*.model"))
+    needs_converter = re.search("tiktoken|sentencepiece|protobuf", str(error), re.I) and not is_tiktoken
+    if needs_converter and not all(map(importlib.util.find_spec, ("sentencepiece", "google"))):
+        raise UserError(
+            f"{folder} has no tokenizer.json, and converting its SentencePiece tokenizer needs two more packages. Run "
+            "`pip install sentencepiece protobuf`, or add model.tokenizer=HUB_ID_OR_FOLDER."
+        )
 
 
 def generation_config(model: ModelConfig) -> GenerationConfig | None:
     """A model need not have one."""
     location = str(Path(model.name_or_path).expanduser())
     try:
-        return GenerationConfig.from_pretrained(location, revision=model.revision or "main")
+        found = find_file(location, "generation_config.json", model.revision, required=False)
     except OSError:
+        return None  # loading the model's config says why
+    if found is None:
         return None
+    require_intact([Path(found)])
+    try:
+        return GenerationConfig.from_pretrained(Path(found).parent)
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{found} is not a valid generation config: {first_line(error)}") from None
 
 
 def generation_stop_ids(model: ModelConfig) -> list[int]:

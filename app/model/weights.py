@@ -15,30 +15,41 @@ from app.compat.dtensor import local_slices
 from app.compat.models import find_file, load_stored
 from app.config import ModelConfig
 from app.messages import UserError
-from app.model.loading import empty_model, fetching, require_weights
+from app.model.files import require_intact
+from app.model.loading import empty_model, fetching, require_weights, saved_config
 from app.model.traits import by_layer
 
 Weights = Iterable[tuple[str, Tensor]]
 
+_USUAL_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 _HALVES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 def weight_files(model: ModelConfig) -> list[Path]:
-    """Downloaded if need be. Empty for a random initialisation, or under a name that only transformers knows."""
+    """Downloaded if need be. Empty for a random initialisation."""
     if model.random_init:
         return []
     with fetching(model.name_or_path, "weights", "model.name_or_path") as location:
 
-        def find(name: str, required: bool = False) -> str | None:
-            return find_file(location, name, model.revision, required)
+        def find(name: str, required: bool = False) -> Path | None:
+            found = find_file(location, name, model.revision, required)
+            require_intact([Path(found)] if found else [])
+            return Path(found) if found else None
 
-        for name in ("model.safetensors", "pytorch_model.bin"):
-            if found := find(name):
-                return [Path(found)]
-            if index := find(f"{name}.index.json"):
-                shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
-                return [Path(find(shard, required=True) or shard) for shard in shards]
-    return []
+        named = saved_config(model).get("transformers_weights")
+        for name in [named] if named else _USUAL_FILES:
+            if (found := find(name)) is None:
+                continue
+            if not name.endswith(".index.json"):
+                return [found]
+            shards = sorted(set(json.loads(found.read_bytes())["weight_map"].values()))
+            return [find(shard, required=True) or Path(shard) for shard in shards]
+        raise OSError(f"it has no {named or _USUAL_FILES[0]}")
 
 
 def read_weights(model: ModelConfig, config: PreTrainedConfig, files: Iterable[Path]) -> Iterator[tuple[str, Tensor]]:

@@ -94,11 +94,14 @@ class Mesh:
         return values
 
     def all_reduce_max(self, value: int) -> int:
+        return self.all_reduce_maxima([value])[0]
+
+    def all_reduce_maxima(self, values: list[int]) -> list[int]:
         if self.host_group is None:
-            return value
-        values = torch.tensor(int(value))
-        dist.all_reduce(values, dist.ReduceOp.MAX, group=self.host_group)
-        return int(values)
+            return values
+        maxima = torch.tensor(values, dtype=torch.int64)
+        dist.all_reduce(maxima, dist.ReduceOp.MAX, group=self.host_group)
+        return maxima.tolist()
 
     def barrier(self) -> None:
         if self.host_group is not None:

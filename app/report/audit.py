@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,7 +23,7 @@ _BINS = 10
 class Repeats:
     count: int
     examples: list[tuple[str, str]]
-    """Where a record is, and where the same tokens are found before it."""
+    """Where a record is, and where the one that it matches is."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,53 @@ def repeats(corpus: Corpus, digests: list[bytes], other: Corpus, other_digests: 
         for record, digest in enumerate(digests)
         if digest in first and (other is not corpus or first[digest] != record)
     ]
+    return _repeats_of(pairs, corpus, other)
+
+
+def answer_digests(corpus: Corpus) -> Iterator[tuple[int, bytes, bytes]]:
+    """For each answer that has a prompt: its record, and digests of both. A pair counts by its chosen side."""
+    for record in range(min(len(corpus), COMPARED_RECORDS)):
+        for index in corpus.samples_of(record)[: 1 if corpus.paired else None]:
+            sample, context, done = corpus.sample(index), hashlib.blake2b(digest_size=12), 0
+            edges = np.flatnonzero(np.diff(sample.supervised, prepend=False, append=False)).reshape(-1, 2)
+            if len(edges) and edges[0, 0] == 1:
+                continue  # plain text, or trained prompts
+            for start, end in edges.tolist():
+                context.update(sample.input_ids[done:start].tobytes())
+                answer = hashlib.blake2b(sample.input_ids[start:end].tobytes(), digest_size=12)
+                yield record, context.digest(), answer.digest()
+                done = start
+
+
+class Answers:
+    """The answers that a corpus gives to each of its prompts."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        self._corpus = corpus
+        self._first: dict[bytes, tuple[int, bytes]] = {}
+        self._second: dict[bytes, int] = {}
+        self._conflicts: dict[int, int] = {}
+        for record, prompt, answer in answer_digests(corpus):
+            earlier, first_answer = self._first.setdefault(prompt, (record, answer))
+            if answer != first_answer:
+                self._second.setdefault(prompt, record)
+                self._conflicts.setdefault(record, earlier)
+
+    def conflicts(self) -> Repeats:
+        """Records that answer a prompt otherwise than the first one with that prompt does."""
+        return _repeats_of(list(self._conflicts.items()), self._corpus, self._corpus)
+
+    def contradicted(self, held_out: Corpus) -> Repeats:
+        """Held-out records with a prompt that is trained with another answer."""
+        found: dict[int, int] = {}
+        for record, prompt, answer in answer_digests(held_out):
+            first, first_answer = self._first.get(prompt, (None, None))
+            if (other := self._second.get(prompt) if answer == first_answer else first) is not None:
+                found.setdefault(record, other)
+        return _repeats_of(list(found.items()), held_out, self._corpus)
+
+
+def _repeats_of(pairs: list[tuple[int, int]], corpus: Corpus, other: Corpus) -> Repeats:
     return Repeats(len(pairs), [(corpus.origin(record), other.origin(twin)) for record, twin in pairs[:3]])
 
 

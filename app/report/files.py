@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -57,7 +58,7 @@ def write_page(parts: Iterable[RenderableType], data: Data, name: str) -> None:
 
 
 def write_tokens(data: Data, name: str, vocabulary: int) -> None:
-    """In Megatron's format: the training split, and each held-out set beside it. A document's pieces stay one."""
+    """In Megatron's format: the training split, and each held-out set and weighted source beside it."""
     prefix = Path(name.removesuffix(".bin").removesuffix(".idx")).expanduser()
     if data.inspected.paired:
         raise UserError("The indexed format has no pairs. Add prepare.indexed=null.")
@@ -65,6 +66,8 @@ def write_tokens(data: Data, name: str, vocabulary: int) -> None:
     for title, held in data.held_out.items():
         stem = Path(f"{prefix}-eval-{title}" if title else f"{prefix}-eval")
         sets[stem] = zip(itertools.repeat(held), range(len(held)))
+    weighted = {Path(f"{prefix}-{name}"): (name, weight) for name, weight in data.weights.items()}
+    sets |= {stem: data.records(name) for stem, (name, _) in weighted.items()}
     files = [Path(f"{stem}.{suffix}") for stem in sets for suffix in ("bin", "idx")]
     if existing := next(filter(Path.exists, files), None):
         raise UserError(f"prepare.indexed would overwrite {existing}. Delete it, or choose another prefix.")
@@ -95,6 +98,16 @@ def write_tokens(data: Data, name: str, vocabulary: int) -> None:
         if isinstance(error, OSError):
             raise UserError(f"prepare.indexed: cannot write {name}: {error.strerror}.") from None
         raise
+    if weighted:
+        blend = [
+            shlex.quote(f"+dataset.blend.{name}.{setting}")
+            for stem, (name, weight) in weighted.items()
+            for setting in (f"path={stem}", f"weight={weight}")
+        ]
+        warn(
+            f"{prefix}.bin holds each record once, since the format has no weights. For the same mix, train on the "
+            f"sources' own files: dataset=indexed dataset.path=null {' '.join(blend)}"
+        )
     if masked:
         warn("Megatron's format has no loss masks. When it is read, dataset=indexed trains every assistant turn.")
 

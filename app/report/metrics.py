@@ -1,18 +1,20 @@
 """metrics.jsonl, which may be growing or torn."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
+
+from app.atomic import published_file
+from app.messages import warn
 
 Line = dict[str, float]
 
 
 def read_metrics(path: Path, offset: int = 0) -> tuple[list[Line], int]:
-    """The whole lines from a byte offset on, and the offset after them."""
+    """The whole lines from a byte offset on, and the offset after them. One that a crash has torn is left out."""
     with path.open("rb") as file:
         file.seek(offset)
         whole, newline, _ = file.read().rpartition(b"\n")
-    return [json.loads(line) for line in whole.splitlines()], offset + len(whole + newline)
+    return list(filter(None, map(_parsed, whole.splitlines()))), offset + len(whole + newline)
 
 
 def series(lines: list[Line], key: str) -> tuple[list[float], list[float]]:
@@ -23,11 +25,17 @@ def series(lines: list[Line], key: str) -> tuple[list[float], list[float]]:
 
 def cut_metrics(path: Path, step: int) -> None:
     """Drop the lines after `step`, which a resumed run writes again, and any that a crash has torn."""
-    with path.open("r+b") as file:
-        end = 0
-        with suppress(ValueError):
-            for line in file:
-                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                    break
-                end += len(line)
-        file.truncate(end)
+    lines = path.read_bytes().splitlines()
+    parsed = [(text, _parsed(text)) for text in lines if text.strip()]
+    if torn := sum(line is None for _, line in parsed):
+        warn(f"{path} has {torn} incomplete line(s), as a crash leaves them. They are removed.")
+    with published_file(path) as partial:
+        partial.write_bytes(b"".join(text + b"\n" for text, line in parsed if line and line["step"] <= step))
+
+
+def _parsed(text: bytes) -> Line | None:
+    try:
+        line = json.loads(text)
+    except ValueError:
+        return None
+    return line if isinstance(line, dict) and isinstance(line.get("step"), int) else None

@@ -41,7 +41,7 @@ def results(lines: list[Line]) -> dict[str, str]:
     """The headline results, which the model card has too."""
     steps = [line for line in lines if "loss" in line]
     tokens, seconds = (sum(line[key] for line in steps) for key in ("tokens", "seconds"))
-    summary = {"Steps": f"{steps[-1]['step']:,}"}
+    summary = {"Steps": f"{lines[-1]['step']:,}"}
     for title, key in (
         ("Loss", "loss"),
         ("Evaluation loss", "eval_loss"),
@@ -50,6 +50,8 @@ def results(lines: list[Line]) -> dict[str, str]:
         at, values = series(lines, key)
         if values:
             summary[title] = f"{values[0]:.4f} at step {at[0]:,}; {values[-1]:.4f} at step {at[-1]:,}"
+    if not steps:
+        return summary
     summary["Tokens"] = f"{tokens:,}, of which {sum(line['supervised_tokens'] for line in steps):,} supervised"
     saved = _saved(steps)
     summary["Saved by sharing" if saved >= 0 else "Added by padding"] = f"{abs(saved):.1%} of those tokens"

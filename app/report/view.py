@@ -17,7 +17,16 @@ from app.data.dataset import Data
 from app.data.sample import Sample
 from app.data.stream import Stream
 from app.messages import printable
-from app.report.audit import COMPARED_RECORDS, PADDING_STEPS, Repeats, histogram, layout_use, record_digests, repeats
+from app.report.audit import (
+    COMPARED_RECORDS,
+    PADDING_STEPS,
+    Answers,
+    Repeats,
+    histogram,
+    layout_use,
+    record_digests,
+    repeats,
+)
 
 _STYLES = {"masked": "dim", "TRAIN": "green", "STOP": "bold magenta", "bidirectional": "cyan"}
 _RUN_CHARACTERS = 1200
@@ -92,10 +101,17 @@ def _audit(data: Data, config: Config) -> Iterator[RenderableType]:
         grid.add_row("Compared below", f"the first {COMPARED_RECORDS:,} records")
     grid.add_row("Dropped or changed", _issues(corpus))
     grid.add_row("Duplicates", _repeats(repeats(corpus, digests, corpus, digests), "repeat an earlier one"))
+    answers = Answers(corpus)
+    if not corpus.paired:  # several pairs for one prompt are usual
+        grid.add_row(
+            "Conflicts", _repeats(answers.conflicts(), "give another answer to an earlier one's prompt", "and")
+        )
     for name, held in data.held_out.items():
         grid.add_row(_text(f"Evaluation {name}".strip()), f"{len(held):,} records")
         grid.add_row("Dropped or changed", _issues(held))
         grid.add_row("Overlap", _repeats(repeats(held, record_digests(held), corpus, digests), "are trained on too"))
+        claim = "have a prompt that is trained with another answer"
+        grid.add_row("Conflicts", _repeats(answers.contradicted(held), claim, "and"))
     yield grid
 
     yield Rule(f"Layouts, over the first {PADDING_STEPS} steps at most")
@@ -115,8 +131,8 @@ def _issues(corpus: Corpus) -> Text:
     return _text("\n".join(lines), "yellow") if lines else Text("nothing")
 
 
-def _repeats(found: Repeats, claim: str) -> Text:
+def _repeats(found: Repeats, claim: str, relation: str = "=") -> Text:
     if not found.count:
         return Text("none")
-    examples = "".join(f"\n{origin} = {twin}" for origin, twin in found.examples)
+    examples = "".join(f"\n{origin} {relation} {twin}" for origin, twin in found.examples)
     return _text(f"{found.count:,} records {claim}{examples}", "yellow")

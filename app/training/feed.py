@@ -1,6 +1,8 @@
 """Hands the loop its steps, and takes care of all that can come between two of them."""
 
 import itertools
+import json
+import zlib
 from collections.abc import Callable, Iterator
 
 from app.batching.sampler import Step, all_steps
@@ -16,6 +18,11 @@ StopSignal = Callable[[], int]
 """The number of a signal that has asked this rank to stop, or 0."""
 
 _UNREADABLE = 255  # above any signal's number
+_OUT_OF_STEP = (
+    "The ranks have read different records from the stream, so the run stops before that step. A file could not be "
+    "read on some of them, or has changed, or dataset.transform does not give the same result every time. "
+    "The same command resumes from here."
+)
 
 
 class Interrupted(Exception):
@@ -28,7 +35,7 @@ class Interrupted(Exception):
 def feed_steps(
     engine: Engine, data: Corpus | Stream, start: StartState, stop_signal: StopSignal, metrics: Metrics
 ) -> Iterator[RankStep]:
-    """The run's remaining steps. Raises `Interrupted` on a signal, or if a stream meets a bad record or file."""
+    """The run's remaining steps. Raises `Interrupted` on a signal, or if a stream fails or differs between ranks."""
     mesh, remaining = engine.mesh, start.run.steps - start.progress.step
     steps: Iterator[Step] = itertools.islice(all_steps(data, start.run.batches, start.progress.position), remaining)
     coming = engine.prefetched(steps)
@@ -38,11 +45,23 @@ def feed_steps(
             require_embeddings(engine.model.config, rank_step.step.corpus.largest_id)  # a stream's is new
         except UserError as error:
             problem = str(error)
-        signal = mesh.all_reduce_max(_UNREADABLE if problem else stop_signal())
+        checksum = _checksum(rank_step.step) if isinstance(data, Stream) and not problem else 0
+        own_signal = _UNREADABLE if problem else stop_signal()
+        signal, highest, negated_lowest = mesh.all_reduce_maxima([own_signal, checksum, -checksum])
         if signal == _UNREADABLE:
             raise Interrupted(UserError(max(mesh.all_gather_object(problem))))
+        if highest != -negated_lowest:
+            raise Interrupted(UserError(_OUT_OF_STEP))
         if signal:
             raise Interrupted(Stopped(signal))
         if isinstance(data, Stream) and rank_step.step.after.steps == 1:
             metrics.new_buffer(rank_step.step.corpus)
         yield rank_step
+
+
+def _checksum(step: Step) -> int:
+    """Of the step's tokens and masks, and of the position that a checkpoint would hold."""
+    checksum = zlib.crc32(json.dumps([step.after.window, step.after.steps, step.after.cursors]).encode())
+    for sample in map(step.corpus.sample, step.samples):
+        checksum = zlib.crc32(sample.input_ids.tobytes() + sample.supervised.tobytes(), checksum)
+    return checksum

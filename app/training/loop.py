@@ -54,6 +54,7 @@ class Trainer:
             except Interrupted as interruption:
                 saver.save(self.progress)
                 metrics.stopped(self.progress.step)
+                self.mesh.barrier()  # the first rank to fail ends the others, even in the middle of that save
                 raise interruption.cause from None
 
         self.state.require_finite(self.state.weights(), self.progress.step)
@@ -66,8 +67,11 @@ class Trainer:
 
     def _train(self, steps: Iterable[RankStep], metrics: Metrics, saver: Saver) -> None:
         config, total = self.config, self.start.run.steps
-        if self.progress.step == 0:
-            metrics.evaluation(0, held_out_metrics(self.engine, self.job.data.held_out))
+        # A stopped run that is told to end where it stands has no step left, but still its last evaluation.
+        ends_here = self.progress.step == total and not self.mesh.broadcast_object(metrics.has_evaluation(total))
+        if self.progress.step == 0 or ends_here:
+            self._evaluate(metrics)
+            saver.save_if_due(self.progress)
         started = time.perf_counter()
         for number, rank_step in enumerate(steps, start=self.progress.step + 1):
             results = self.engine.backward(rank_step)
@@ -80,13 +84,16 @@ class Trainer:
             metrics.step(number, rank_step, results, lr, seconds=time.perf_counter() - started)
             self.progress = self.progress.after(rank_step.step, streamed=isinstance(self.job.data.train, Stream))
             if number == total or (config.eval_every and number % config.eval_every == 0):
-                held_out = held_out_metrics(self.engine, self.job.data.held_out)
-                metrics.evaluation(number, held_out)
-                if config.checkpoint.keep_best:
-                    self.progress = self.progress.evaluated(held_out["eval_loss"])
+                self._evaluate(metrics)
             saver.save_if_due(self.progress)
             started = time.perf_counter()
         saver.wait()
+
+    def _evaluate(self, metrics: Metrics) -> None:
+        held_out = held_out_metrics(self.engine, self.job.data.held_out)
+        metrics.evaluation(self.progress.step, held_out)
+        if self.config.checkpoint.keep_best:
+            self.progress = self.progress.evaluated(held_out["eval_loss"])
 
     def _restore(self) -> None:
         # Dropout differs between ranks, and does not repeat an earlier start's if the ranks have changed.

@@ -7,13 +7,11 @@ from pathlib import Path
 from typing import Self
 
 import torch
-from tqdm import tqdm
 
 from app.data.corpus import Corpus
-from app.messages import printable
+from app.progress import ProgressBar
+from app.report.metrics import read_metrics, series
 from app.training.engine import RankStep
-
-_BAR = "step {n}/{total} |{bar}| {remaining} left{postfix}"
 
 
 class Metrics:
@@ -21,17 +19,14 @@ class Metrics:
 
     def __init__(self, path: Path, done: int, steps: int, active: bool) -> None:
         self._path, self._active = path, active
-        # In a log file every update stays, so there they are rarer.
-        interval = 0.1 if sys.stderr.isatty() else 10
-        self._bar = tqdm(
-            initial=done, total=steps, disable=not active, bar_format=_BAR, mininterval=interval, miniters=1
-        )
+        self._bar = ProgressBar("step", steps, done, shown=active)
+        self._named_fields: set[str] = set()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._bar.close()
+        self._bar.__exit__()
 
     def step(self, number: int, rank_step: RankStep, results: dict[str, float], lr: float, seconds: float) -> None:
         step, tokens = rank_step.step, rank_step.tokens
@@ -40,8 +35,7 @@ class Metrics:
         if torch.cuda.is_available():
             line["peak_gpu_bytes"] = torch.cuda.max_memory_allocated()
         self._write(line)
-        self._bar.set_postfix_str(f"loss {results['loss']:.4f}, {tokens / seconds:,.0f} tokens/s", refresh=False)
-        self._bar.update()
+        self._bar.advance(f"loss {results['loss']:.4f}, {tokens / seconds:,.0f} tokens/s")
 
     def evaluation(self, step: int, results: dict[str, float]) -> None:
         if results and self._active:
@@ -49,16 +43,22 @@ class Metrics:
             listed = ", ".join(f"{name} {value:.4f}" for name, value in results.items())
             self._bar.write(f"Held-out loss at step {step}: {listed}")
 
+    def has_evaluation(self, step: int) -> bool:
+        return self._active and step in series(read_metrics(self._path)[0], "eval_loss")[0]
+
     def new_buffer(self, buffer: Corpus) -> None:
-        """Say what a stream left out or changed in it."""
-        lines = [line for part in buffer.parts for line in part.store.issue_counts.lines()] if self._active else []
-        for line in lines:
-            self._bar.write(f"Warning: in the stream's next {len(buffer):,} records, {printable(line)}", sys.stderr)
+        """Say what a stream left out or changed in it. A field that is not read is named only once."""
+        for issues in (part.store.issue_counts for part in buffer.parts if self._active):
+            for line in issues.lines(leaving_out=self._named_fields):
+                self._bar.write(f"Warning: in the stream's next {len(buffer):,} records, {line}", sys.stderr)
+            if quiet := issues.bookkeeping(leaving_out=self._named_fields):
+                self._bar.write(quiet)
+            self._named_fields |= issues.unread_names()
 
     def stopped(self, step: int) -> None:
         if self._active:
             then = f"To resume, run the same command with output_dir={shlex.quote(str(self._path.parent))}"
-            self._bar.write(printable(f"Saved after step {step}. {then}" if step else "Stopped before step 1."))
+            self._bar.write(f"Saved after step {step}. {then}" if step else "Stopped before step 1.")
 
     def _write(self, line: dict[str, float]) -> None:
         if self._active:

@@ -9,7 +9,7 @@ from app.checkpoint.export import Exporter
 from app.checkpoint.manifest import Progress
 from app.checkpoint.outputs import Outputs
 from app.checkpoint.state import TrainState
-from app.messages import say
+from app.messages import say, warn
 from app.report.card import model_card
 from app.report.metrics import read_metrics
 from app.training.engine import Engine
@@ -49,3 +49,5 @@ def publish(
             with exported(outputs.best_model, best, adapter_only):
                 if mesh.is_main:
                     say(f"The model of step {best}, with the best held-out loss, is in {outputs.best_model}")
+                if mesh.is_main and best == 0:
+                    warn("No evaluation was better than the one before step 1, so the best model is the untrained one.")

@@ -13,7 +13,7 @@ from typing import Any
 import torch.distributed as dist
 from transformers.utils import logging as transformers_logging
 
-from app.checkpoint.fingerprint import changes
+from app.checkpoint.fingerprint import TEMPLATE_DATE, changes
 from app.checkpoint.resume import StartState
 from app.lifetime import exit_with_parent
 from app.messages import Stopped, UserError
@@ -87,6 +87,7 @@ def _agree(payload: RankPayload, mesh: Mesh) -> StartState:
     config, own = payload.job.config.as_config(), payload.fingerprint
     facts = {f"{group}.{key}": v for group in _SHARED_GROUPS for key, v in asdict(getattr(config, group)).items()}
     facts = {key: value for key, value in facts.items() if key not in _OWN_KEYS} | own.model
+    facts[TEMPLATE_DATE] = config.dataset.template_date
     facts |= {"the model's config": own.architecture, "the data's tokens": [own.tokens, own.held_out, own.shards]}
     start, first_facts = mesh.broadcast_object((payload.start, facts))
     assert start is not None

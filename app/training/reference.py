@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from tqdm import tqdm
 from transformers import PreTrainedModel
 
 from app.atomic import published_file
@@ -21,10 +20,11 @@ from app.batching.microbatch import moved
 from app.batching.sampler import Step, all_steps
 from app.checkpoint.fingerprint import Digest
 from app.checkpoint.resume import StartState
+from app.data.cache import cache_folder
 from app.data.corpus import Corpus
-from app.data.store.token_store import cache_folder
 from app.messages import Stopped, UserError, say, warn
 from app.objectives.forward_pass import ForwardPass
+from app.progress import ProgressBar
 from app.training.engine import Engine
 from app.training.evaluation.loss import held_out_steps
 from app.training.feed import StopSignal
@@ -71,9 +71,9 @@ class ObjectiveSetup:
     def _complete(self, known: LogProbabilities, steps: list[Step], path: Path) -> None:
         engine, mesh, signal = self.engine, self.engine.mesh, 0
         began = saved = time.monotonic()
-        bar = tqdm(engine.prefetched(steps), "Reference", len(steps), leave=False, delay=1, disable=not mesh.is_main)
+        bar = ProgressBar("Reference", len(steps), passing=True, shown=mesh.is_main)
         with engine.evaluating(), bar:
-            for rank_step in bar:
+            for rank_step in bar.over(engine.prefetched(steps)):
                 if signal := mesh.all_reduce_max(self.stop_signal()):
                     break
                 samples, times = np.unique(rank_step.step.samples, return_counts=True)  # a blend may repeat one

@@ -109,3 +109,13 @@ def test_each_token_sees_its_own_past_and_each_target_is_trained_once(documents,
         for number, document in enumerate(documents)
         for at in np.flatnonzero(document.supervised)
     ]
+
+
+def test_a_plan_for_many_spans_lists_each_key_once():
+    length = 2**15
+    spans = tuple((start, start + 32) for start in range(8, length - 128, 128))
+    sample = Sample(np.ones(length, np.int32), np.arange(length) > 0, spans)
+    plan = shard(collate([sample], CollatorConfig(), 1, 0), 0, 1, Costs()).plan
+    assert len(plan.key_index) == length and len(plan.query_lengths) == 2 * len(spans) + 1
+    for call in plan.calls[::40]:
+        assert plan.keys_of(call).tolist() == [key for count in call.cu_keys.diff().tolist() for key in range(count)]

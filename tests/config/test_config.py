@@ -107,7 +107,7 @@ def test_a_refusal_names_an_override_that_mends_it(overrides, mend):
 
 
 @pytest.mark.parametrize(
-    "override", ["parallel.cp=0", "optimizer.lr=nan", "train.epochs=-1", "version=2", "dataset=chat"]
+    "override", ["parallel.cp=0", "optimizer.lr=nan", "optimizer.eps=0", "train.epochs=-1", "version=2", "dataset=chat"]
 )
 def test_impossible_values_are_refused(override):
     with pytest.raises(UserError):

@@ -147,7 +147,7 @@ def test_a_filter_on_a_column_that_does_not_exist_is_refused(tmp_path, streaming
 def test_a_streams_filter_may_name_a_column_that_only_later_rows_have(tmp_path, monkeypatch):
     path = write_lines(tmp_path / "d.jsonl", [{"text": "a b"}] * 30 + [{"text": "c d", "spam": True}])
     assert len(list(load(path, filter="spam != true", **TEXT, **STREAM).records())) == 30
-    monkeypatch.setattr("app.data.sources.selection.SEARCHED_ROWS", 20)
+    monkeypatch.setattr("app.data.stream.SEARCHED_ROWS", 20)
     with pytest.raises(UserError, match="none of the stream's first 20 records"):
         load(path, filter="spam != true", **TEXT, **STREAM)
 

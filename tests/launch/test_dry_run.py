@@ -8,7 +8,7 @@ from app.config import CollatorConfig
 from app.data.sample import Sample
 from app.launch.footprint import RankLoad
 from benchmarks import layouts
-from tests.helpers import ORDERS, ROOT, load, tiny_config, tiny_model, tiny_tokenizer, train
+from tests.helpers import ORDERS, ROOT, chat, load, tiny_config, tiny_model, tiny_tokenizer, train, write_lines
 
 
 def test_a_dry_run_needs_no_weights_and_counts_what_a_run_would_take(tmp_path, capsys):
@@ -35,3 +35,12 @@ def test_the_tables_load_is_the_mean_of_a_real_plans(cp):
     loads = [RankLoad.of([[batcher.shard(batch, rank)]]) for rank in range(cp)]
     for name, value in vars(layouts.one_document(4096, cp)).items():
         assert value == pytest.approx(sum(getattr(load, name) for load in loads) / cp, rel=0.2), name
+
+
+def test_a_long_run_is_estimated_from_its_first_steps(tmp_path, qwen, capsys, monkeypatch):
+    monkeypatch.setattr("app.launch.dry_run._STEPS_SURVEYED", 3)
+    path = write_lines(tmp_path / "d.jsonl", [chat("q", "a")] * 9 + [chat("q", "z" * 700)])
+    settings = f"model.name_or_path={qwen} dataset=chat dataset.path={path} train.dry_run=true train.shuffle=false"
+    train(tmp_path, settings, "train.batch_size=2 train.epochs=1000000")
+    said = capsys.readouterr().out
+    assert "Steps: 5,000,000" in said and "going by the first 3" in said and re.search(r"of up to 7\d\d tokens", said)

@@ -42,6 +42,7 @@ def test_a_hybrid_is_refused_under_thd_and_trains_under_bshd(tmp_path):
     assert re.search(rf"\n1 +{after['eval_loss']:.4f} .*collator=bshd.*\n0 +not finished.*collator=thd", result.stdout)
 
 
+@pytest.mark.long
 def test_an_error_on_every_rank_is_told_once_and_fails_the_wandb_run(tmp_path, qwen, wandb_runs):
     arguments = ["parallel.dp=2", "optimizer.lr=1e30", "checkpoint.every=1", "logger=wandb", "output_dir=out"]
     said = run("train", f"model.name_or_path={qwen}", *arguments, cwd=tmp_path, fails=True).stderr
@@ -52,6 +53,7 @@ def test_an_error_on_every_rank_is_told_once_and_fails_the_wandb_run(tmp_path, q
     assert all(tensor.isfinite().all() for tensor in torch.load(tmp_path / "saved.pt").values())
 
 
+@pytest.mark.long
 def test_signals_and_kills_leave_one_run_that_wandb_follows(tmp_path, qwen, wandb_runs):
     """SIGTERM saves, and ends a sweep too. A killed launcher takes its rank along."""
     arguments = [f"model.name_or_path={qwen}", "train.max_steps=100000", "logger=wandb", "train.show_answers=0"]

@@ -51,6 +51,7 @@ def assert_same_run(out, alone):
     torch.testing.assert_close(exported(out / "model"), exported(alone / "model"))
 
 
+@pytest.mark.long
 def test_two_launchers_join_with_shards_within_each_and_copies_across(tmp_path, qwen, alone, port):
     layout = f"""model.name_or_path={qwen} parallel.cp=2 parallel.shard=true parallel.shard_within_machine=true
         parallel.machines=2 parallel.address=127.0.0.1:{port} {SETTINGS}""".split()
@@ -62,6 +63,7 @@ def test_two_launchers_join_with_shards_within_each_and_copies_across(tmp_path, 
     assert_same_run(tmp_path / "out0", alone)
 
 
+@pytest.mark.long
 def test_under_torchrun_each_process_is_one_rank(tmp_path, qwen, alone, port):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={port}"]
     arguments = ["--master-addr=127.0.0.1", "-m", "app.train", f"model.name_or_path={qwen}", "output_dir=out"]
@@ -71,6 +73,7 @@ def test_under_torchrun_each_process_is_one_rank(tmp_path, qwen, alone, port):
     assert_same_run(tmp_path / "out", alone)
 
 
+@pytest.mark.long
 def test_slurm_tasks_that_were_given_different_jobs_say_how(tmp_path, qwen, port):
     def task(number):
         slurm = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1", "SLURM_NODEID": "0"}
@@ -114,3 +117,12 @@ def test_a_layout_that_does_not_fit_the_machines_is_refused(overrides, variables
     with pytest.raises(UserError, match=message):
         cluster = locate(config.parallel, variables)
         resolve(config, Hardware(nodes=cluster.nodes, started_ranks=cluster.local_ranks or None))
+
+
+def test_slurm_jobs_that_share_a_node_meet_at_different_ports():
+    def port(job, step=0, task=0, **more):
+        own = {"SLURM_JOB_ID": job, "SLURM_STEP_ID": step, "SLURM_LOCALID": task, "SLURM_STEP_NUM_TASKS": 4, **more}
+        return locate(ParallelConfig(), SLURM | {name: str(value) for name, value in own.items()}).port
+
+    assert len({port(job, step) for job in range(7_000_000, 7_000_100) for step in range(3)}) == 300
+    assert port(17) == port(17, task=1) and port(17, MASTER_PORT=1234) == 1234

@@ -25,9 +25,8 @@ def test_random_spans_keep_to_their_limits_and_their_documents(seed):
 @pytest.mark.parametrize(("name", "first"), [(Objective.prefix_lm, 12), (Objective.semi_causal, 1)])
 def test_no_position_sees_the_token_that_it_predicts(name, first):
     ids, model = np.arange(10, 40, dtype=np.int32), tiny_model("llama")
-    sample = span_rule(ObjectiveConfig(name, span_length=6, span_share=0.5), 0, 2)(
-        Sample(ids, np.arange(30) >= first), 1
-    )
+    settings = {"span_length": 6, "span_share": 0.5} if name is Objective.semi_causal else {}
+    sample = span_rule(ObjectiveConfig(name, **settings), 0, 2)(Sample(ids, np.arange(30) >= first), 1)
     logits = masked_logits(model, ids.tolist(), sample.spans)
     for target in range(1, 30):
         changed = masked_logits(model, np.where(np.arange(30) == target, 99, ids).tolist(), sample.spans)

@@ -1,9 +1,13 @@
+import re
+import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 
-from app import preview
-from tests.helpers import chat, configure, marked, read_lines, run, tiny_tokenizer, write_lines
+from app import prepare, preview
+from app.report.audit import Answers
+from tests.helpers import TEMPLATES, chat, configure, load, marked, pairs, read_lines, run, tiny_tokenizer, write_lines
 
 HOSTILE = "\x1b[2J[bold]<script>alert(1)</script>"
 
@@ -41,7 +45,7 @@ def test_preview_and_prepare_need_no_weights(tmp_path, qwen):
             "masked",
             "TRAIN",
             "STOP",
-            "nothing to supervise",
+            "no tokens to train on",
             "d.jsonl:5 = d.jsonl:4",
             "d.jsonl:1 = d.jsonl:6",
         ):
@@ -72,3 +76,28 @@ def test_each_source_and_objective_has_a_preview(tmp_path, monkeypatch, capsys, 
         and len(lines) == dumped
         and ("spans" in lines[0]) == (shown == "bidirectional")
     )
+
+
+def test_the_audit_finds_prompts_with_conflicting_answers(tmp_path):
+    trained = [chat("p", "a"), chat("q", "a", "r", "b"), chat("p", "a"), chat("q", "a", "r", "c"), chat("s", "a")]
+    held_out = [chat("p", "a"), chat("p", "z"), chat("q", "a", "r", "b"), chat("t", "a")]
+    data = load(write_lines(tmp_path / "t.jsonl", trained), eval_path=str(write_lines(tmp_path / "h.jsonl", held_out)))
+
+    def lines(found):
+        return [tuple(Path(origin).name for origin in pair) for pair in found.examples]
+
+    answers = Answers(data.train)
+    assert lines(answers.conflicts()) == [("t.jsonl:4", "t.jsonl:2")]
+    assert lines(answers.contradicted(data.held_out[""])) == [("h.jsonl:2", "t.jsonl:1"), ("h.jsonl:3", "t.jsonl:4")]
+
+
+def test_a_weighted_blend_is_written_so_that_its_mix_can_be_trained(tmp_path, qwen, capsys):
+    blend = []
+    for name, weight in (("a", 3), ("b", 1)):
+        path = write_lines(tmp_path / f"{name}.jsonl", [chat(f"{name}{number}", "x") for number in range(4)])
+        blend += [f"+dataset.blend.{name}.path={path}", f"+dataset.blend.{name}.weight={weight}"]
+    model = [f"model.name_or_path={qwen}", f"dataset.chat_template={TEMPLATES / 'appending.jinja'}"]
+    original = prepare.run(configure(*model, "dataset=chat", *blend, f"prepare.indexed={tmp_path / 'p'}")).train
+    advised = shlex.split(re.search("own files: (.*)", capsys.readouterr().err)[1])
+    again = prepare.run(configure(*model, *advised)).train
+    assert again.shares() == original.shares() == [6, 2] and pairs(again) == pairs(original)

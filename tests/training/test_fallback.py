@@ -12,7 +12,7 @@ from app.launch import planner
 from app.model import head
 from app.model.forward import ModelWithLoss
 from tests.helpers import ORDERS, metrics, train
-from tests.training.cases import CASES, Bench, marks_of
+from tests.training.cases import CASES, Bench
 
 PLACES = ["forward", "backward", "last-backward", "evaluation"]
 FAILING = {
@@ -33,7 +33,7 @@ def bench(tmp_path_factory):
 
 @pytest.mark.parametrize("case", FAILING)
 @pytest.mark.parametrize(
-    "layout", [pytest.param(name, marks=marks_of(name)) for name in ("one", "dp2", "cp2", "dp2-fsdp", "hsdp")]
+    "layout", ["one", "dp2", *(pytest.param(name, marks=pytest.mark.long) for name in ("cp2", "dp2-fsdp", "hsdp"))]
 )
 def test_after_one_rank_runs_out_of_memory_all_have_the_stock_models_gradient(bench, layout, case):
     results = bench.results(layout, case)

@@ -1,12 +1,14 @@
 """Cross-checks of a data set, which each source of a blend goes through too."""
 
+from datetime import datetime
+
 from app.config.schema import AlpacaWording, DatasetConfig, DatasetKind, Overlong, Rendering
 from app.config.validation.keys import check_least, check_options, first_changed
 from app.messages import UserError
 
 _DATASET_LEAST = {"max_length": 2, "max_records": 1, "shuffle_seed": 0, "workers": 1, "shuffle_buffer": 1}
 RAW_KINDS = (DatasetKind.text, DatasetKind.indexed)
-_COLUMNS_OF_KIND = {
+COLUMNS_OF_KIND = {
     DatasetKind.chat: {"messages", "tools", "system"},
     DatasetKind.prompt_completion: {"prompt", "completion", "tools", "system"},
     DatasetKind.alpaca: {"instruction", "input", "output", "system"},
@@ -23,12 +25,17 @@ def validate_dataset(dataset: DatasetConfig) -> None:
         raise UserError("There is no data to read. Add dataset.path=FILE (or a folder, glob or hub id).")
     if dataset.delimiter is not None and len(dataset.delimiter) != 1:
         raise UserError("dataset.delimiter is one character, as in \"dataset.delimiter=';'\".")
+    try:
+        if dataset.template_date is not None:
+            datetime.fromisoformat(dataset.template_date)
+    except ValueError:
+        raise UserError(f"dataset.template_date is {dataset.template_date}. Write it as 2026-01-31.") from None
     for name, pair in vars(dataset.markers).items():
         if pair is not None and (len(pair) != 2 or not all(pair)):
             raise UserError(f"dataset.markers.{name} takes two strings: the opening and the closing one.")
     for name, column in vars(dataset.columns).items():
-        if column is not None and name not in _COLUMNS_OF_KIND[dataset.kind] and dataset._target_ is None:
-            kind = next(kind for kind, names in _COLUMNS_OF_KIND.items() if name in names)
+        if column is not None and name not in COLUMNS_OF_KIND[dataset.kind] and dataset._target_ is None:
+            kind = next(kind for kind, names in COLUMNS_OF_KIND.items() if name in names)
             raise UserError(f"dataset.columns.{name} does not apply to {dataset.kind} records. Add dataset={kind}.")
     if dataset.alpaca != AlpacaWording() and (dataset.kind is not DatasetKind.alpaca or dataset.as_chat):
         raise UserError("dataset.alpaca.* applies only with dataset=alpaca dataset.as_chat=false.")

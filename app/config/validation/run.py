@@ -39,7 +39,6 @@ _LEAST = {
     "checkpoint.every": 1,
     "checkpoint.keep": 1,
     "optimizer.lr": 0,
-    "optimizer.eps": 0,
     "optimizer.weight_decay": 0,
     "optimizer.warmup_steps": 0,
     "train.batch_size": 1,
@@ -66,7 +65,7 @@ def validate(config: Config) -> None:
         )
     check_least(config, _LEAST, "")
     validate_dataset(config.dataset)
-    DataSources.of(config.dataset)  # checks each source of a blend
+    sources = DataSources.of(config.dataset)  # checks each source of a blend
     for group in ("collator", "objective", "optimizer"):
         check_options(getattr(config, group), group)
     _check_batching(config)
@@ -77,8 +76,7 @@ def validate(config: Config) -> None:
     _check_dynamic_batches(config)
     if config.logger.name is Logger.local and config.logger != LoggerConfig():
         raise UserError("The logger.* settings are for Weights & Biases. Add logger=wandb, or remove them.")
-    dataset = config.dataset
-    if config.train.eval_every and not (dataset.eval_split or dataset.eval_path or dataset.eval_sets):
+    if config.train.eval_every and not sources.held_out:
         raise UserError(
             "train.eval_every is set, but nothing is held out. Set dataset.eval_split or "
             "dataset.eval_path, or train.eval_every=null."
@@ -175,6 +173,11 @@ def _check_optimizer(config: Config) -> None:
             raise UserError(f"optimizer.{key} is {getattr(optimizer, key)}. Set it between 0 and 1.")
     if len(optimizer.betas) != 2 or not all(0 <= beta < 1 for beta in optimizer.betas):
         raise UserError("optimizer.betas takes two numbers below 1, as in 'optimizer.betas=[0.9,0.95]'.")
+    if not 1e-37 < optimizer.eps < math.inf:  # any smaller is 0 in fp32
+        raise UserError(
+            f"optimizer.eps is {optimizer.eps}. A weight with no gradient would then be divided by 0. "
+            "Set it to a small positive number, such as 1e-8."
+        )
     if optimizer.max_grad_norm is not None and not optimizer.max_grad_norm > 0:
         raise UserError("optimizer.max_grad_norm must be positive. To turn clipping off, set it to null.")
     if optimizer.schedule is Schedule.constant and optimizer.min_lr_ratio:

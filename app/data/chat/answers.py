@@ -1,12 +1,11 @@
 """The text that a model should generate for one assistant message, after its generation prompt."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from app.data.chat.probe import FIRST_QUESTION, THOUGHT, TemplateTraits
 from app.data.chat.template import Renderer
-from app.data.issues import DataIssue
+from app.data.issues import DataIssue, Finding, Issues
 from app.data.record import BadRecord, Message
 
 
@@ -24,9 +23,14 @@ class AnswerWriter:
     markers: tuple[str, str]
     """Of reasoning."""
 
-    def write(
-        self, history: Sequence[Message], message: Message, prompt: str, issues: Counter[DataIssue]
-    ) -> Answer | None:
+    @property
+    def empty_reasoning(self) -> Finding:
+        fix = "to leave the block out of the loss, add dataset.train_on.reasoning=false"
+        if switch := self.traits.reasoning_switch:
+            fix = f"to train the model's mode without reasoning, add +dataset.template_kwargs.{switch}=false"
+        return DataIssue.EMPTY_REASONING.about(fix)
+
+    def write(self, history: Sequence[Message], message: Message, prompt: str, issues: Issues) -> Answer | None:
         """None if the answer cannot be trained. `prompt` is the rendering of `history`."""
         if message.tool_calls and not self.traits.keeps_calls:
             issues[DataIssue.LOST_CALLS] += 1
@@ -44,6 +48,8 @@ class AnswerWriter:
             issues[DataIssue.NO_STOP] += answer.stop is None
             issues[DataIssue.LOST_REASONING] += reasoning not in answer.text
             issues[DataIssue.OPEN_REASONING] += self._opens_reasoning(prompt) and self.markers[1] not in answer.text
+            if not reasoning and self.markers[1] in answer.text and self.markers[1] not in message.content:
+                issues[self.empty_reasoning] += 1
             issues[DataIssue.EMPTY_ANSWER] += not (message.content.strip() or message.tool_calls or reasoning)
             issues[DataIssue.EARLY_STOP] += answer.stop is not None and answer.text.count(answer.stop) > 1
             if message.tool_calls and plain.content.strip() not in answer.text:

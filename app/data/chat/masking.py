@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from app.data.chat.answers import Answer, AnswerWriter
 from app.data.chat.probe import shared_prefix
-from app.data.issues import DataIssue
+from app.data.issues import DataIssue, Issues
 from app.data.record import Message
 from app.data.tokenize.encoder import BREAK, Span
 from app.data.tokenize.spans import blocks, changed, closed_blocks
@@ -80,7 +80,7 @@ class Masker:
         return [changed(prompt, variant) for variant in variants], results
 
     def earlier_answer(
-        self, history: Sequence[Message], at: int, prompt: str, issues: Counter[DataIssue]
+        self, history: Sequence[Message], at: int, prompt: str, issues: Issues
     ) -> tuple[int, Answer] | None:
         """For `dataset.rendering=single`: where a prompt holds an earlier answer, and its text there."""
         traits, message = self.writer.traits, history[at]
@@ -126,9 +126,7 @@ class Masker:
                 return shared_prefix(prompt, before.removesuffix(self.writer.traits.earlier_turn.lead), self.controls)
         return None
 
-    def count_lost_messages(
-        self, history: Sequence[Message], first_new: int, prompt: str, issues: Counter[DataIssue]
-    ) -> None:
+    def count_lost_messages(self, history: Sequence[Message], first_new: int, prompt: str, issues: Issues) -> None:
         """Of the opening message and the new ones, those whose text makes no difference to the prompt."""
         for at in {0, *range(first_new, len(history))}:
             message = history[at]

@@ -28,6 +28,7 @@ FIRST_QUESTION, SECOND_QUESTION = Message("user", QUESTION), Message("user", FOL
 _REPLY = Message("assistant", ANSWER)
 _CALL = Message("assistant", tool_calls=(ToolCall("probe", {"text": _VALUE}, "call00000"),))
 _CALL_RESULT = Message("tool", _RESULT, extra={"tool_call_id": "call00000", "name": "probe"})
+_REASONING_SWITCHES = ("enable_thinking", "thinking")
 _SCHEMA = {"type": "object", "properties": {"text": {"type": "string", "description": "x"}}, "required": ["text"]}
 _TOOL = {"type": "function", "function": {"name": "probe", "description": _PURPOSE, "parameters": _SCHEMA}}
 
@@ -65,6 +66,8 @@ class TemplateTraits:
     """The token that closes an answer once another message follows it."""
     keeps_tools: bool
     keeps_calls: bool
+    reasoning_switch: str | None
+    """The variable that turns reasoning off, if it is on."""
 
 
 def probe_exchange(render: Renderer) -> tuple[str, str]:
@@ -105,6 +108,7 @@ def probe_template(
         earlier_stop=closers[0] if closers and text_ending.stop not in closers else text_ending.stop,
         keeps_tools=_PURPOSE in prompt,
         keeps_calls=not called or _VALUE in called,  # a template that refuses calls loses nothing silently
+        reasoning_switch=_reasoning_switch(render, prompt),
     )
 
 
@@ -146,7 +150,22 @@ def _message_style(render: Renderer, markers: tuple[str, str], source: str) -> M
         style = parts
     has_field = any(THOUGHT in styled(style, replace(turn, reasoning=THOUGHT)) for turn in (_REPLY, _CALL))
     writes_block = markers[1] in _between(styled(style, _REPLY), QUESTION)
-    return style if has_field or writes_block or markers[0] not in source else replace(style, inline_reasoning=markers)
+    if has_field or writes_block:
+        return style
+    if markers[0] in source:
+        return replace(style, inline_reasoning=markers)
+    as_part = replace(style, reasoning_as_part=True)
+    text = styled(as_part, replace(_REPLY, reasoning=THOUGHT))
+    # A template that does not know parts prints the list, with the word in quotes.
+    return as_part if ANSWER in text and re.search(f"""(?<!["']){THOUGHT}""", text) else style
+
+
+def _reasoning_switch(render: Renderer, prompt: str) -> str | None:
+    for name in _REASONING_SWITCHES:
+        switched = replace(render, variables=render.variables | {name: False})
+        if _attempt(switched, [FIRST_QUESTION], prompt=True) not in ("", prompt):
+            return name
+    return None
 
 
 def _text_ending(

@@ -1,8 +1,11 @@
 """The chat template: finding it, and rendering messages through it in the style that it expects."""
 
+import functools
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,8 @@ _RESERVED = {
     *("tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict", "tokenizer_kwargs"),
     *("return_assistant_tokens_mask", "self"),
 }
+CLOCK_CALL = re.compile(r"\bstrftime_now\s*\(")
+_DATE_CALL = re.compile(r"""\bstrftime_now\s*\(\s*(["'])([^"'\\]*)\1\s*\)""")
 NO_TEXT: tuple[Any, ...] = ("", None, [{"type": "text", "text": ""}])
 
 
@@ -51,6 +56,13 @@ def template_text(template: Any) -> str:
     return "\n".join(map(str, template.values())) if isinstance(template, dict) else str(template or "")
 
 
+@functools.lru_cache(maxsize=8)
+def with_date(template: str, date: str) -> str:
+    """Each call for today's date becomes this date's text. transformers lets no function be passed in its place."""
+    moment = datetime.fromisoformat(date)
+    return _DATE_CALL.sub(lambda call: f"({json.dumps(moment.strftime(call[2]), ensure_ascii=False)})", template)
+
+
 def _is_jinja(text: str) -> bool:
     return "{{" in text or "{%" in text
 
@@ -67,6 +79,8 @@ class MessageStyle:
     bare_tools: bool = False
     inline_reasoning: tuple[str, str] | None = None
     """The markers between which reasoning goes into the content, for a template with no field for it."""
+    reasoning_as_part: bool = False
+    """Whether the template takes reasoning only as a `thinking` part of the content."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +93,8 @@ class Renderer:
     style: MessageStyle = MessageStyle()
     template: str | None = None
     """In place of the tokenizer's own."""
+    date: str | None = None
+    """What a template that asks for today's date is told, in ISO form."""
 
     def __call__(self, messages: Sequence[Message], prompt: bool = False) -> str:
         """`prompt` adds the generation prompt."""
@@ -93,11 +109,14 @@ class Renderer:
         if reserved := _RESERVED & set(self.variables):
             raise BadRecord(f"template_kwargs cannot set `{min(reserved)}`")
         tools = [tool.get("function", tool) if self.style.bare_tools else tool for tool in self.tools]
+        template = self.template
         try:
+            if self.date is not None:
+                template = with_date(self.tokenizer.get_chat_template(template, tools or None), self.date)
             text: str = self.tokenizer.apply_chat_template(
                 entries,
                 tools=tools or None,
-                chat_template=self.template,
+                chat_template=template,
                 add_generation_prompt=prompt,
                 tokenize=False,
                 **self.variables,
@@ -116,6 +135,9 @@ class Renderer:
         if message.reasoning and self.style.inline_reasoning:
             opening, closing = self.style.inline_reasoning
             entry["content"] = f"{opening}\n{message.reasoning.strip()}\n{closing}\n\n{message.content}"
+        elif message.reasoning and self.style.reasoning_as_part:
+            text = [{"type": "text", "text": message.content}] if message.content else []
+            entry["content"] = [{"type": "thinking", "thinking": message.reasoning}, *text]
         elif message.reasoning:
             entry |= dict.fromkeys(("reasoning_content", "thinking", "reasoning"), message.reasoning)
         if message.role == "tool" and self.style.results_as_parts:

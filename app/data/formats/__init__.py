@@ -6,11 +6,12 @@ from collections.abc import Callable
 from app import plugins
 from app.config import DatasetConfig, DatasetKind
 from app.data.formats import alpaca, chat, indexed, preference, prompt_completion, text
-from app.data.record import BadRecord, Pair, Record
-from app.data.sources.fields import Fields
+from app.data.formats.shapes import misshapen
+from app.data.record import BadRecord, MisshapenFile, Pair, Record
+from app.data.sources.tracking import Tracked
 from app.messages import UserError
 
-_BUILT_IN: dict[DatasetKind, Callable[[Fields, DatasetConfig], Record]] = {
+_BUILT_IN: dict[DatasetKind, Callable[[Tracked, DatasetConfig], Record]] = {
     DatasetKind.chat: chat.read,
     DatasetKind.prompt_completion: prompt_completion.read,
     DatasetKind.alpaca: alpaca.read,
@@ -33,14 +34,19 @@ class RecordReader:
             plugins.require_options(read, 2, config.options, "dataset")
             self._read = functools.partial(_read_own, read)
 
-    def __call__(self, fields: Fields) -> Record:
+    def __call__(self, fields: Tracked) -> Record:
         for name in _MEDIA:
             if fields.get(name):
                 raise BadRecord(f"the record has `{name}`; only text can be trained")
-        return self._read(fields, self._config)
+        try:
+            return self._read(fields, self._config)
+        except BadRecord:
+            if problem := misshapen(fields, lambda other: self._read(Tracked(other), self._config)):
+                raise MisshapenFile(problem) from None
+            raise
 
 
-def _read_own(read: Callable[..., Record], fields: Fields, config: DatasetConfig) -> Record:
+def _read_own(read: Callable[..., Record], fields: Tracked, config: DatasetConfig) -> Record:
     try:
         record = read(fields, config, **config.options)
     except BadRecord:

@@ -37,4 +37,4 @@ def _integers(value: Any, name: str) -> NDArray[Any]:
 
 
 def _is_whole_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < 2**53 and value % 1 == 0
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 2**53 and value % 1 == 0

@@ -1,28 +1,34 @@
-"""Messages and tools in the OpenAI and ShareGPT forms, read into `Message`s."""
+"""Messages as OpenAI's two APIs, Anthropic, LangChain and ShareGPT write them, read into `Message`s."""
 
-import json
+import re
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from app.data.record import BadRecord, Message, ToolCall
-from app.data.sources.fields import as_structure, as_text, describe, get
+from app.data.formats.content import CALL_NAMES, REASONING_NAMES, Content, read_content, result_text
+from app.data.formats.tools import read_call, read_calls
+from app.data.issues import DataIssue
+from app.data.record import BadRecord, Message
+from app.data.sources.fields import as_structure, as_text, cell_value, describe, find, get
+from app.data.sources.tracking import Tracked
 
-_CALL_ROLES = ("function_call", "tool_call")
 _ROLES = {
     "system": ("system",),
     "developer": ("developer",),
     "user": ("user", "human"),
-    "assistant": ("assistant", "gpt", "model", "bot", *_CALL_ROLES),
+    "assistant": ("assistant", "gpt", "model", "bot", "ai", "reasoning", *CALL_NAMES),
     "tool": ("tool", "function", "observation", "function_response", "tool_response", "ipython"),
 }
-_ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
-_TEXT_PARTS = ("text", "input_text", "output_text")
-_REASONING = ("reasoning_content", "reasoning", "thinking")
-_WEIGHTS = ("weight", "loss", "loss_weight")
-_KNOWN = {"role", "from", "content", "value", "tool_calls", "function_call", *_REASONING, *_WEIGHTS}
+_ROLE_OF = {name: role for role, names in _ROLES.items() for name in names} | {"function_call_output": "tool"}
+_TRAINS = ("weight", "loss", "loss_weight", "train", "training", "trainable", "loss_mask", "step_loss_mask")
+_SKIPS = ("masked",)
+# These never reach the template as they are.
+_OWN_KEYS = {"role", "from", "content", "value", "tool_calls", "function_call", *REASONING_NAMES}
+_OTHER_FORMS = "To convert another form, set dataset.transform"
+_SPELT_MESSAGES = re.compile(r"""\s*\[\s*\{[^{}]*?["'](role|from)["']\s*:""")
 
 
-def read_messages(value: Any, what: str) -> list[Message]:
+def read_messages(value: Any, what: str, row: Tracked) -> list[Message]:
     value = as_structure(value, what)
     if isinstance(value, dict):
         value = [value]
@@ -31,119 +37,117 @@ def read_messages(value: Any, what: str) -> list[Message]:
     messages = []
     for number, fields in enumerate(value, start=1):
         try:
-            messages.append(_message(fields))
+            if not isinstance(fields, dict):
+                raise BadRecord(f"it should be an object with a role and content, and is {describe(fields)}")
+            messages += _messages(row.inner(_unwrapped(fields), "message's key"))
         except BadRecord as error:
             raise BadRecord(f"message {number} of {what}: {error}") from None
     return messages
 
 
-def as_messages(value: Any, role: str, what: str) -> list[Message]:
+def as_messages(value: Any, role: str, what: str, row: Tracked) -> list[Message]:
     """Text is one message in this role."""
-    return read_messages(value, what) if isinstance(value, list | dict) else [Message(role, as_text(value, what))]
+    return read_messages(value, what, row) if isinstance(value, list | dict) else [Message(role, as_text(value, what))]
 
 
-def read_tools(value: Any) -> tuple[dict[str, Any], ...]:
-    """Definitions in the `{"type": "function", "function": …}` form, whichever they came in."""
-    tools = as_structure(value, "the tool list") or []
-    tools = [as_structure(tool, "a tool") for tool in (tools if isinstance(tools, list) else [tools])]
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise BadRecord("each tool should be an object")
-    return tuple(
-        {"type": "function", "function": {k: v for k, v in tool.items() if (k, v) != ("type", "function")}}
-        if "name" in tool and "function" not in tool
-        else tool
-        for tool in tools
-    )
+def from_cells(values: list[Any], row: Tracked) -> list[Any]:
+    """A prompt and its answers, with any lists of messages that were saved as JSON text, as in a CSV file.
+
+    An answer alone that looks like one may be the text that the model should write, so then it stays text.
+    """
+    spelt = [isinstance(value, str) and _SPELT_MESSAGES.match(value) is not None for value in values]
+    if not any(spelt):
+        return values
+    prompt_is_text = isinstance(values[0], str) and not spelt[0]
+    if not prompt_is_text:
+        with suppress(BadRecord):
+            return [as_structure(v, "a cell") if is_spelt else v for v, is_spelt in zip(values, spelt, strict=True)]
+    row.issues[DataIssue.MESSAGES_AS_TEXT] = 1
+    return values
 
 
-def link_results(messages: list[Message]) -> list[Message]:
-    """Give calls and their results the ids and names that older formats lack and many templates require."""
-    linked, waiting, made = [], [], 0
-    for message in messages:
-        if message.tool_calls:
-            # Nine letters or digits, which the strictest templates insist on.
-            waiting = [replace(c, id=c.id or f"call{made + n:05}") for n, c in enumerate(message.tool_calls)]
-            made += len(waiting)
-            message = replace(message, tool_calls=tuple(waiting))
-        elif message.role == "tool" and waiting:
-            call = next((call for call in waiting if call.id == message.extra.get("tool_call_id")), waiting[0])
-            waiting.remove(call)
-            message = replace(message, extra={"tool_call_id": call.id, "name": call.name, **message.extra})
-        linked.append(message)
-    return linked
+def _unwrapped(fields: dict[str, Any]) -> dict[str, Any]:
+    """LangChain's saved forms have the message one level down, and some of its fields one further."""
+    if "role" in fields:
+        return fields
+    if isinstance(fields.get("data"), dict) and "type" in fields:
+        fields = fields["data"] | {key: value for key, value in fields.items() if key != "data"}
+    elif "lc" in fields and isinstance(fields.get("kwargs"), dict) and isinstance(fields.get("id"), list):
+        fields = fields["kwargs"] | {"type": "".join(map(str, fields["id"][-1:])).removesuffix("Message")}
+    if isinstance(more := fields.get("additional_kwargs"), dict):
+        fields = more | {k: v for k, v in fields.items() if k != "additional_kwargs" and (v or k not in more)}
+    return fields
 
 
-def _message(fields: Any) -> Message:
-    if not isinstance(fields, dict):
-        raise BadRecord(f"it should be an object with a role and content, and is {describe(fields)}")
-    name = get(fields, "role", "from")
-    if name is None:
-        raise BadRecord(f"it has no `role` or `from`, only: {', '.join(fields)}")
-    name = as_text(name, "its role").strip().lower()
-    if name not in _ROLE_OF:
-        raise BadRecord(f"its role '{name:.40}' is none of {', '.join(_ROLE_OF)}")
-    role, content = _ROLE_OF[name], get(fields, "content", "value")
-    calls = _calls(get(fields, "tool_calls", "function_call"))
-    reasoning = as_text(get(fields, *_REASONING) or "", "its reasoning")
-    extra = {key: item for key, item in fields.items() if key.strip().lower() not in _KNOWN and item is not None}
+def _messages(fields: Tracked) -> list[Message]:
+    """One, unless it holds tool results or is an empty reasoning item."""
+    name = _role_name(fields)
+    role, content = _ROLE_OF[name], _content(name, fields)
+    # LangChain repeats the calls that the content has as parts.
+    listed = read_calls(get(fields, "tool_calls", "function_call"), fields)
+    calls = listed + tuple(call for call in content.calls if call.id is None or call not in listed)
+    reasoning = read_content(get(fields, *REASONING_NAMES), fields, "its reasoning").text + content.reasoning
+    trained = _is_trained(fields)
+    extra = {} if role != "tool" or (call_id := get(fields, "call_id")) is None else {"tool_call_id": call_id}
+    get(fields, "tool_call_id")
+    fields.passed_on = {
+        key
+        for key, value in fields.items()
+        if (key not in fields.read or key == "tool_call_id") and key.strip().lower() not in _OWN_KEYS
+        if value is not None
+    }
+    extra |= {key: value for key, value in fields.items() if key in fields.passed_on}
 
-    if name in _CALL_ROLES:
-        calls, content = calls + _calls(content), None
-    elif role == "tool" and (isinstance(content, dict) or (isinstance(content, list) and not _is_parts(content))):
-        content = json.dumps(content, ensure_ascii=False)
-    elif isinstance(content, list):
-        content, part_reasoning, part_calls = _parts(content)
-        reasoning, calls = reasoning + part_reasoning, calls + part_calls
-    if content is None and not calls and not reasoning and set(extra) - {"name", "tool_call_id"}:
-        raise BadRecord(f"it has no `content` or `value`, only: {', '.join(fields)}")
+    if name == "reasoning" and not reasoning:
+        return []
+    lacks_content = get(fields, "content", "value") is None and not (content.text or calls or reasoning)
+    if lacks_content and set(extra) - {"name", "tool_call_id", "id", "status"}:
+        raise BadRecord(f"it has no `content` or `value`, only: {', '.join(fields):.200}. {_OTHER_FORMS}")
     if role != "assistant" and (calls or reasoning):
         raise BadRecord(f"only an assistant has reasoning or tool calls, and its role is {name}")
-    text = "" if content is None else as_text(content, "its content")
-    return Message(role, text, reasoning, calls, _is_trained(fields), extra)
+    if role == "assistant" and content.results:
+        raise BadRecord(f"an assistant's message cannot hold a tool's result. {_OTHER_FORMS}")
+    results = [replace(result, trained=trained) for result in content.results]
+    if results and not content.text:
+        return results
+    return [*results, Message(role, content.text, reasoning, calls, trained, extra)]
 
 
-def _is_trained(fields: dict[str, Any]) -> bool:
-    weights = [weight for name in _WEIGHTS if (weight := get(fields, name)) is not None]
-    if any(weight not in (0, 1) for weight in weights):
-        raise BadRecord(f"its weight is {weights[0]!r:.40}; a message is trained (1, true) or not (0, false)")
-    return all(weights)
+def _role_name(fields: Tracked) -> str:
+    given = get(fields, "role", "from")
+    if given is None and str(get(fields, "type")).lower() not in _ROLE_OF:
+        raise BadRecord(f"it has no `role` or `from`, only: {', '.join(fields):.200}. {_OTHER_FORMS}")
+    name = as_text(get(fields, "type") if given is None else given, "its role").strip().lower()
+    if name not in _ROLE_OF:
+        raise BadRecord(f"its role '{name:.40}' is none of {', '.join(_ROLE_OF)}. {_OTHER_FORMS}")
+    return name
 
 
-def _is_parts(content: list[Any]) -> bool:
-    """Whether a tool's result is typed parts, rather than data that happens to be a list."""
-    kinds = [str(part.get("type")) if isinstance(part, dict) else "" for part in content]
-    return bool(kinds) and all(kind in _TEXT_PARTS or "image" in kind for kind in kinds)
+def _content(name: str, fields: Tracked) -> Content:
+    value = get(fields, "content", "value")
+    if name in CALL_NAMES:
+        is_the_call = value is None and find(fields, "name") is not None and not get(fields, "tool_calls")
+        return Content(calls=(read_call(fields),) if is_the_call else read_calls(value, fields))
+    if name == "reasoning":
+        parts = value or get(fields, "summary") or []
+        texts = (read_content([part], fields).text for part in (parts if isinstance(parts, list) else [parts]))
+        return Content(reasoning="\n\n".join(texts))
+    if _ROLE_OF[name] == "tool" and not _holds_results(value):
+        return Content(result_text(get(fields, "output") if value is None else value, fields))
+    return read_content(value, fields)
 
 
-def _parts(parts: list[Any]) -> tuple[str, str, tuple[ToolCall, ...]]:
-    text, reasoning, calls = "", "", tuple[ToolCall, ...]()
-    for part in parts:
-        if not isinstance(part, dict):
-            text += as_text(part, "a part of its content")
-            continue
-        kind = str(get(part, "type") or "text").lower()
-        if kind in _TEXT_PARTS:
-            text += as_text(get(part, "text", "value", "content"), "a text part")
-        elif kind in _REASONING:
-            reasoning += as_text(get(part, kind, "text", "value", "content"), "a reasoning part")
-        elif kind in _CALL_ROLES:
-            calls += _calls(get(part, kind, "value") or part)
-        else:
-            raise BadRecord(f"it has a part of type '{kind:.40}'; only text, reasoning and tool calls can be trained")
-    return text, reasoning, calls
+def _holds_results(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(p, dict) and p.get("type") == "tool_result" for p in value)
 
 
-def _calls(value: Any) -> tuple[ToolCall, ...]:
-    value = as_structure(value, "its tool call") or []
-    calls = []
-    for call in value if isinstance(value, list) else [value]:
-        function = call.get("function", call) if isinstance(call, dict) else None
-        if not isinstance(function, dict) or not get(function, "name"):
-            raise BadRecord("a tool call should be an object with a `name`")
-        name = as_text(get(function, "name"), "a tool call's name")
-        arguments = as_structure(get(function, "arguments", "parameters"), f"the argument list of {name}")
-        if not isinstance(arguments, dict | None):
-            raise BadRecord(f"the arguments of {name} should be an object, and are {describe(arguments)}")
-        call_id = get(call, "id")
-        calls.append(ToolCall(name, arguments or {}, None if call_id is None else as_text(call_id, "a call's id")))
-    return tuple(calls)
+def _is_trained(fields: Tracked) -> bool:
+    trained = True
+    for key in fields:
+        name = key.strip().lower()
+        if (name in _TRAINS or name in _SKIPS) and (value := fields[key]) is not None:
+            flag = cell_value(value) if isinstance(value, str) else value
+            if flag not in (0, 1):
+                raise BadRecord(f"its {name} is {value!r:.40}; that must be 1 or 0, true or false")
+            trained &= bool(flag) == (name in _TRAINS)
+    return trained

@@ -6,24 +6,32 @@ from dataclasses import replace
 from typing import Any
 
 from app.config import DatasetConfig
-from app.data.formats.columns import USUAL_NAMES, conversation, plain_completion, required
-from app.data.formats.messages import as_messages
+from app.data.formats.columns import USUAL_NAMES, conversation, plain_completion, required, with_history
+from app.data.formats.messages import as_messages, from_cells
 from app.data.record import BadRecord, Message, Pair, Record
-from app.data.sources.fields import Fields, as_text, find, get
+from app.data.sources.fields import as_text, find, get
+from app.data.sources.tracking import Tracked
+
+# Anthropic's hh-rlhf, and sets that follow it, save a whole conversation as one text.
+_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 
 
-def read(fields: Fields, config: DatasetConfig) -> Record:
-    if isinstance(request := get(fields, "input"), dict):  # as OpenAI's files hold the messages and tools
-        fields = fields | request
-    sides = required(fields, "chosen", config), required(fields, "rejected", config)
-    prompt = _prompt(fields, config)
-    if config.as_chat or any(isinstance(value, list | dict) for value in (prompt, *sides)):
-        return Pair(*(conversation(side, fields, config) for side in message_sides(prompt, *sides)))
-    prompt, *answers = text_sides(prompt, *sides)
-    return Pair(*(plain_completion(prompt, answer, fields, config) for answer in answers))
+def read(fields: Tracked, config: DatasetConfig) -> Record:
+    if isinstance(request := get(dict(fields.items()), "input"), dict):  # as OpenAI's files hold the messages and tools
+        others = {key: value for key, value in fields.items() if value is not request}
+        fields.read.update(fields)
+        fields = fields.inner(others | request, "column")
+    sides = [required(fields, "chosen", config), required(fields, "rejected", config)]
+    prompt, *sides = from_cells([_prompt(fields, config), *sides], fields)
+    if not config.as_chat and not any(isinstance(value, list | dict) for value in (prompt, *sides)):
+        prompt, *answers = text_sides(prompt, *sides)
+        return Pair(*(plain_completion(prompt, answer, fields, config) for answer in answers))
+    if prompt is None and all(isinstance(side, str) for side in sides):
+        sides = [_transcript(side) for side in sides]
+    return Pair(*(conversation(side, fields, config) for side in message_sides(prompt, sides, fields)))
 
 
-def _prompt(fields: Fields, config: DatasetConfig) -> Any:
+def _prompt(fields: Tracked, config: DatasetConfig) -> Any:
     """None if the sides hold it."""
     if config.columns.prompt:
         return required(fields, "prompt", config)
@@ -31,7 +39,19 @@ def _prompt(fields: Fields, config: DatasetConfig) -> Any:
     if prompt is None and find(fields, "instruction"):
         parts = (as_text(get(fields, name) or "", f"the {name}") for name in ("instruction", "input"))
         return "\n\n".join(part for part in parts if part.strip())
+    if prompt is None:
+        return get(fields, "input") or None
     return prompt
+
+
+def _transcript(text: str) -> list[dict[str, str]]:
+    before, *turns = _SPEAKER.split(text)
+    if before or not turns:
+        raise BadRecord(
+            "the pair has no prompt, and its sides are text, which cannot be divided into messages. Set "
+            "dataset.columns.prompt, or add dataset.as_chat=false to take their common beginning as the prompt"
+        )
+    return [{"role": role, "content": content} for role, content in zip(turns[::2], turns[1::2], strict=True)]
 
 
 def text_sides(prompt: Any, chosen: Any, rejected: Any) -> tuple[str, str, str]:
@@ -45,15 +65,15 @@ def text_sides(prompt: Any, chosen: Any, rejected: Any) -> tuple[str, str, str]:
     return common[:length], chosen[length:], rejected[length:]
 
 
-def message_sides(prompt: Any, chosen: Any, rejected: Any) -> tuple[list[Message], list[Message]]:
+def message_sides(prompt: Any, given: list[Any], fields: Tracked) -> tuple[list[Message], list[Message]]:
     """Two whole conversations, in which the prompt's messages are not trained."""
     sides = [
-        as_messages(chosen, "assistant", "the chosen side"),
-        as_messages(rejected, "assistant", "the rejected side"),
+        as_messages(given[0], "assistant", "the chosen side", fields),
+        as_messages(given[1], "assistant", "the rejected side", fields),
     ]
     if not all(sides):
         raise BadRecord("a side of the pair has no messages")
-    context = [] if prompt is None else as_messages(prompt, "user", "the prompt")
+    context = [] if prompt is None else as_messages(prompt, "user", "the prompt", fields)
     if any(side[0].role != "assistant" for side in sides):
         # The sides are whole conversations. Some sets repeat their opening in a column.
         alike = [one == other for one, other in zip(sides[0][:-1], sides[1][:-1], strict=False)]
@@ -63,5 +83,5 @@ def message_sides(prompt: Any, chosen: Any, rejected: Any) -> tuple[list[Message
         context, sides = sides[0][:length], [side[length:] for side in sides]
     if not context:
         raise BadRecord("the pair has no prompt, and its sides do not begin alike. Set dataset.columns.prompt")
-    context = [replace(message, trained=False) for message in context]
+    context = [replace(message, trained=False) for message in with_history(context, fields)]
     return context + sides[0], context + sides[1]

@@ -3,19 +3,20 @@
 from dataclasses import replace
 
 from app.config import DatasetConfig
-from app.data.formats.columns import conversation, plain_completion, required
-from app.data.formats.messages import as_messages
+from app.data.formats.columns import conversation, plain_completion, required, with_history
+from app.data.formats.messages import as_messages, from_cells
 from app.data.record import Record
-from app.data.sources.fields import Fields, as_text
+from app.data.sources.fields import as_text
+from app.data.sources.tracking import Tracked
 
 
-def read(fields: Fields, config: DatasetConfig) -> Record:
-    prompt, completion = required(fields, "prompt", config), required(fields, "completion", config)
+def read(fields: Tracked, config: DatasetConfig) -> Record:
+    prompt, completion = from_cells([required(fields, name, config) for name in ("prompt", "completion")], fields)
     if not (config.as_chat or isinstance(prompt, list | dict) or isinstance(completion, list | dict)):
         return plain_completion(as_text(prompt, "the prompt"), as_text(completion, "the completion"), fields, config)
 
     context = [
         replace(message, trained=message.trained and config.train_on.prompts)
-        for message in as_messages(prompt, "user", "the prompt")
+        for message in with_history(as_messages(prompt, "user", "the prompt", fields), fields)
     ]
-    return conversation(context + as_messages(completion, "assistant", "the completion"), fields, config)
+    return conversation(context + as_messages(completion, "assistant", "the completion", fields), fields, config)

@@ -1,10 +1,11 @@
 """Reading a row's fields: names in any case, and values of the kinds that people save."""
 
+import json
 import math
 from typing import Any
 
 from app.data.record import BadRecord
-from app.data.sources.rows import Row, parse_json
+from app.data.sources.rows import Row, Spelt, parse_json
 
 Fields = dict[str, Any]
 
@@ -22,9 +23,12 @@ def find(fields: Fields, *names: str) -> str | None:
 
 def get(fields: Fields, *names: str) -> Any:
     """The first value under these names that is not null."""
-    folded = {key.strip().lower(): value for key, value in fields.items()}
+    folded = None
     for name in names:
-        if (value := fields[name] if name in fields else folded.get(name.lower())) is not None:
+        if name not in fields:
+            folded = folded or {key.strip().lower(): key for key in fields}
+            name = folded.get(name.lower(), name)
+        if name in fields and (value := fields[name]) is not None:
             return value
     return None
 
@@ -32,9 +36,19 @@ def get(fields: Fields, *names: str) -> Any:
 def as_text(value: Any, what: str) -> str:
     if isinstance(value, str):
         return value
+    if isinstance(value, Spelt):
+        return value.text
     if type(value) is int or (type(value) is float and math.isfinite(value)):
         return str(value)
     raise BadRecord(f"{what} should be text, and is {describe(value)}")
+
+
+def cell_value(text: str) -> Any:
+    """The number or truth value that a CSV cell spells, or else its text."""
+    try:
+        return json.loads(text.lower().strip() or "null")
+    except (ValueError, RecursionError):
+        return text
 
 
 def as_structure(value: Any, what: str) -> Any:

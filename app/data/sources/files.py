@@ -1,6 +1,5 @@
 """Rows from local files. JSON goes through a JSON library alone: `load_dataset("json")` alters values."""
 
-import csv
 import gzip
 import io
 import itertools
@@ -16,15 +15,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from app.data.record import BadRecord, Text
-from app.data.sources.rows import MAX_CHARACTERS, TOO_DEEP, TOO_LARGE, Row, table_row
-from app.messages import UserError, first_line, warn
+from app.data.sources.delimited import DELIMITERS, delimited_rows
+from app.data.sources.rows import JSON, MAX_CHARACTERS, TOO_DEEP, TOO_LARGE, Row, table_row
+from app.messages import UserError, first_line
 
+FORMATS = (".jsonl", ".ndjson", ".json", *DELIMITERS, ".parquet")
 PLAIN_TEXT = (".txt", ".text")
 # A file of plain text is one document, which is read in blocks of about this many characters.
 _BLOCK_CHARACTERS = 2**16
 
 _SPACE = re.compile(r"\s*")
-_CELL_NAME = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 
 
 class FilePosition(NamedTuple):
@@ -58,7 +58,7 @@ def read_from(
     if suffix is None:
         known = ", ".join((*FORMATS, *PLAIN_TEXT))
         raise UserError(f"{name}: unknown file type. Known are {known}, and .gz of the text ones.")
-    if delimiter is not None and suffix not in _DELIMITERS:
+    if delimiter is not None and suffix not in DELIMITERS:
         raise UserError(f"dataset.delimiter is for CSV, which {name} is not. Add dataset.delimiter=null.")
     try:
         with fsspec.open(location) if "://" in location else open(location, "rb") as raw:
@@ -66,11 +66,11 @@ def read_from(
                 yield from ((row, FilePosition(row.line)) for row in _parquet(raw, at.rows))
                 return
             file = io.TextIOWrapper(gzip.GzipFile(fileobj=raw) if name.lower().endswith(".gz") else raw, "utf-8-sig")
-            if suffix in _DELIMITERS or suffix == ".json":
+            if suffix in DELIMITERS or suffix == ".json":
                 rows = (
                     _json_values(file.read(), name)
                     if suffix == ".json"
-                    else _delimited(file, name, delimiter or _DELIMITERS[suffix])
+                    else delimited_rows(file, name, delimiter or DELIMITERS[suffix])
                 )
                 yield from itertools.islice(
                     ((row, FilePosition(count)) for count, row in enumerate(rows, 1)), at.rows, None
@@ -78,18 +78,25 @@ def read_from(
                 return
             if at.offset:
                 file.seek(at.offset)
-            lines = _blocks(file, at.line) if suffix in PLAIN_TEXT else _json_lines(file, name, at.line)
-            for count, (row, line) in enumerate(lines, start=at.rows + 1):
+            if suffix in PLAIN_TEXT:
+                yield from _blocks(file, at)
+                return
+            for count, (row, line) in enumerate(_json_lines(file, name, at.line), start=at.rows + 1):
                 yield row, FilePosition(count, line, 0 if start is None else file.tell())
     except UnicodeDecodeError as error:
         byte = error.object[error.start]
         raise UserError(f"{name} is not UTF-8 text (it has the byte 0x{byte:02x}). Save it as UTF-8.") from None
     except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
         raise Unreadable(f"Could not read {name}: {first_line(error)}") from None
+    except Exception as error:
+        if "://" not in location or isinstance(error, UserError):
+            raise
+        # The errors of HTTP clients, such as httpx, have no base in common with OSError or with each other.
+        raise Unreadable(f"Could not read {name}: {type(error).__name__}: {first_line(error)}") from None
 
 
 def _json_lines(file: TextIO, name: str, before: int) -> Iterator[tuple[Row, int]]:
-    """Each row with the number of lines read so far, as in `_blocks`."""
+    """Each row with the number of lines read so far."""
     first = not before
     for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), start=before + 1):
         if len(line.rstrip("\n")) > MAX_CHARACTERS:
@@ -103,15 +110,18 @@ def _json_lines(file: TextIO, name: str, before: int) -> Iterator[tuple[Row, int
             yield Row(number, line.strip(), is_json_text=True), number
 
 
-def _blocks(file: TextIO, lines: int) -> Iterator[tuple[Row, int]]:
+def _blocks(file: TextIO, at: FilePosition) -> Iterator[tuple[Row, FilePosition]]:
     """A block ends with a line, unless that is as long again."""
-    opens = file.tell() == 0
-    while text := file.read(_BLOCK_CHARACTERS) + file.readline(_BLOCK_CHARACTERS):
-        end = file.tell()
-        closes = not file.read(1)
-        file.seek(end)
-        yield Row(lines + 1, {"text": Text(text, opens, closes)}), (lines := lines + text.count("\n"))
-        opens = False
+
+    def read() -> str:
+        return file.read(_BLOCK_CHARACTERS) + file.readline(_BLOCK_CHARACTERS)
+
+    opens, text = not at.offset, read()
+    while text:
+        after = FilePosition(at.rows + 1, at.line + text.count("\n"), file.tell())
+        following = read()  # rather than a peek: a seek backwards decompresses a .gz file again from its start
+        yield Row(at.line + 1, {"text": Text(text, opens, closes=not following)}), after
+        opens, text, at = False, following, after
 
 
 def _json_values(text: str, name: str) -> Iterator[Row]:
@@ -120,14 +130,14 @@ def _json_values(text: str, name: str) -> Iterator[Row]:
     def skip(at: int) -> int:
         return _SPACE.match(text, at).end()  # type: ignore[union-attr]
 
-    decoder, at, line, counted = json.JSONDecoder(), skip(0), 1, 0
+    at, line, counted = skip(0), 1, 0
     in_array = text.startswith("[", at)
     if in_array:
         at = skip(at + 1)
     try:
         while not text.startswith("]", at) if in_array else at < len(text):
             line, counted = line + text.count("\n", counted, at), at
-            value, end = decoder.raw_decode(text, at)
+            value, end = JSON.raw_decode(text, at)
             yield Row(line, BadRecord(TOO_LARGE) if end - at > MAX_CHARACTERS else value)
             at = skip(end)
             if in_array and text.startswith(",", at):
@@ -142,39 +152,6 @@ def _json_values(text: str, name: str) -> Iterator[Row]:
         raise UserError(f"{name}:{line}: {TOO_DEEP if isinstance(error, RecursionError) else error}.") from None
 
 
-def _delimited(file: TextIO, name: str, delimiter: str) -> Iterator[Row]:
-    csv.field_size_limit(MAX_CHARACTERS)
-    reader = csv.reader(file, delimiter=delimiter, strict=True)
-    header: list[str] = []
-    next_line = 1
-    try:
-        for cells in reader:
-            line, next_line = next_line, reader.line_num + 1
-            if not any(cell.strip() for cell in cells):
-                continue
-            if not header:
-                header = _header(cells, f"{name}:{line}", delimiter)
-            elif len(cells) != len(header):
-                problem = f"the row has {len(cells)} cells, and the first, which names the columns, has {len(header)}"
-                yield Row(line, BadRecord(problem))
-            else:
-                yield Row(line, dict(zip(header, cells, strict=True)))
-    except csv.Error as error:
-        raise UserError(f"{name}:{next_line}: not valid CSV: {error}. Check quotes and dataset.delimiter.") from None
-
-
-def _header(cells: list[str], origin: str, delimiter: str) -> list[str]:
-    header = [cell.strip() for cell in cells]
-    for other, plural in _CELL_NAME.items():
-        if len(header) == 1 and other != delimiter and other in header[0]:
-            raise UserError(f"{origin}: the columns are separated by {plural}. Add \"dataset.delimiter='{other}'\".")
-    if len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]):
-        warn(f"{origin}: a space follows each separator. In the records, it is trained as part of the text.")
-    if repeated := next((name for name in header if name and header.count(name) > 1), None):
-        raise UserError(f"{origin}: two columns are named {repeated}. Rename one.")
-    return header
-
-
 def _parquet(raw: IO[bytes], skipped: int) -> Iterator[Row]:
     file, number = pq.ParquetFile(raw), 0
     for group in range(file.num_row_groups):
@@ -185,7 +162,3 @@ def _parquet(raw: IO[bytes], skipped: int) -> Iterator[Row]:
             for row in batch.to_pylist():
                 if (number := number + 1) > skipped:
                     yield table_row(number, row)
-
-
-_DELIMITERS = {".csv": ",", ".tsv": "\t"}
-FORMATS = (".jsonl", ".ndjson", ".json", *_DELIMITERS, ".parquet")

@@ -1,13 +1,12 @@
 """`dataset.filter`: comparisons of columns with values, joined by and, or and not. Nothing is executed."""
 
 import ast
-import json
 import operator
 from collections.abc import Callable
 from typing import Any
 
 from app.data.record import BadRecord
-from app.data.sources.fields import Fields, find
+from app.data.sources.fields import Fields, cell_value, find
 from app.messages import UserError
 
 _WORDS = {"true": True, "false": False, "null": None}
@@ -34,6 +33,7 @@ class RowFilter:
                 f"dataset.filter cannot read `{text}`. Compare a column with a value, as in `label == true` "
                 'or `reward >= 0.5 and info.kind in ["a", "b"]`.'
             ) from None
+        self.columns = {column.partition(".")[0] for column in self.unseen_columns}
 
     def _test(self, node: ast.expr) -> Callable[[Fields], bool]:
         if isinstance(node, ast.BoolOp):
@@ -74,14 +74,6 @@ class RowFilter:
             value = value[key]
         self.unseen_columns.discard(column)
         return value
-
-
-def cell_value(text: str) -> Any:
-    """The number or truth value that a CSV cell spells, or else its text."""
-    try:
-        return json.loads(text.lower().strip() or "null")
-    except (ValueError, RecursionError):
-        return text
 
 
 def _column(node: ast.expr) -> str:

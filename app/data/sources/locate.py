@@ -4,7 +4,6 @@ import glob
 import hashlib
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 
 from app.config import DatasetConfig, DatasetKind
 from app.data.sources.files import FORMATS, PLAIN_TEXT, file_format, read_rows
+from app.data.sources.hub import Downloaded, load_split, require_split, streamable_files
 from app.data.sources.rows import Row, table_row
 from app.data.sources.token_files import TOKEN_SUFFIXES, find_token_files, open_token_files
 from app.messages import UserError, first_line, warn
@@ -67,7 +67,9 @@ class Files:
             return
         numbered = enumerate(rows)
         for wanted in indices:
-            yield next(row for index, row in numbered if index == wanted)
+            if (found := next((row for index, row in numbered if index == wanted), None)) is None:
+                raise changed_while_read(self.names)
+            yield found
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,11 @@ class Table:
                 yield 0, table_row(index + 1, row)
 
 
+def changed_while_read(names: Sequence[str]) -> UserError:
+    which = names[0] if len(names) == 1 else f"One of {len(names):,} files, from {names[0]} on,"
+    return UserError(f"{which} changed while it was being tokenized. Run again once it is completely written.")
+
+
 def open_source(config: DatasetConfig, split: str) -> Source:
     name, path = config.path or "", _path(config)
     tokens = find_token_files(name) if config.kind is DatasetKind.indexed else []
@@ -102,7 +109,7 @@ def open_source(config: DatasetConfig, split: str) -> Source:
     _require_local(config)
     if _is_saved(path):
         return _from_disk(path, name, split)
-    _require_split(name, split, ["train"])
+    require_split(name, split, ["train"])
     if tokens:
         return open_token_files(tokens, config)
     paths = _data_files(path, name, config.kind)
@@ -115,13 +122,11 @@ def list_files(config: DatasetConfig, split: str) -> list[str]:
     """The paths or URLs of a source, for streaming. Nothing is downloaded."""
     name, path = config.path or "", _path(config)
     if _is_hub(path, name):
-        with _on_hub(name):
-            builder, files = _hub_files(config, str(path), split)
-        if _is_plain(builder, files, ("json", "csv", "parquet", *_texts(config))):
+        if files := streamable_files(config, str(path), split):
             return files
     elif not _is_saved(path):
         _require_local(config)
-        _require_split(name, split, ["train"])
+        require_split(name, split, ["train"])
         return [str(file.absolute()) for file in _data_files(path, name, config.kind)]
     raise UserError(f"{name} cannot be streamed: that needs {', '.join(FORMATS)} files. Add dataset.streaming=false.")
 
@@ -175,14 +180,6 @@ def _data_files(path: Path, name: str, kind: DatasetKind) -> list[Path]:
     return paths
 
 
-def _require_split(name: str, split: str, known: Sequence[str]) -> None:
-    if split not in known:
-        raise UserError(
-            f"{name} has no split '{split}', only {', '.join(known)}. Change dataset.split or "
-            "dataset.eval_split; for a separate evaluation file, set dataset.eval_path."
-        )
-
-
 def _from_disk(path: Path, name: str, split: str) -> Source:
     import datasets
 
@@ -191,49 +188,12 @@ def _from_disk(path: Path, name: str, split: str) -> Source:
     except (OSError, ValueError, KeyError) as error:
         raise UserError(f"Could not read {name}: {first_line(error)}") from None
     splits = saved if isinstance(saved, datasets.DatasetDict) else {"train": saved}
-    _require_split(name, split, list(splits))
+    require_split(name, split, list(splits))
     return Table(splits[split], [name])
 
 
 def _from_hub(config: DatasetConfig, name: str, split: str) -> Source:
-    import datasets
-
-    with _on_hub(name):
-        builder, files = _hub_files(config, name, split)
-        if _is_plain(builder, files, ("json", "csv", *_texts(config))):
-            # The same reader as for local files, since `datasets` would retype and null-fill the values.
-            return Files([Path(f) for f in datasets.DownloadManager().download(files)], files, config.delimiter)
-        builder.download_and_prepare()
-        return Table(builder.as_dataset(split), [f"{name}/{split}"])
-
-
-def _hub_files(config: DatasetConfig, name: str, split: str) -> tuple[Any, list[str]]:
-    import datasets
-
-    builder = datasets.load_dataset_builder(name, config.config_name, revision=config.revision)
-    _require_split(name, split, [str(known) for known in builder.config.data_files or [split]])
-    return builder, [str(file) for file in (builder.config.data_files or {}).get(split, ())]
-
-
-def _texts(config: DatasetConfig) -> list[str]:
-    """`datasets` would make each line of a text file a document."""
-    return ["text"] if config.kind is DatasetKind.text else []
-
-
-def _is_plain(builder: Any, files: Sequence[str], builders: Sequence[str]) -> bool:
-    """Whether the files can be read without the options of the set's card."""
-    plain = getattr(builder.config, "field", None) is None and getattr(builder.config, "sep", ",") == ","
-    return builder.name in builders and plain and bool(files) and all(map(file_format, files))
-
-
-@contextmanager
-def _on_hub(name: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # the hub's client and the builders have no common base class
-        raise UserError(
-            f"{name} is not a local file, and could not be loaded as a hub data set: {first_line(error)}\n"
-            "Check the name, dataset.config_name and the network, or set dataset.path to a file or folder."
-        ) from None
+    found = load_split(config, name, split)
+    if isinstance(found, Downloaded):
+        return Files([*map(Path, found.paths)], found.urls, config.delimiter)
+    return Table(found, [f"{name}/{split}"])

@@ -4,12 +4,30 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from app.data.issues import DataIssue
 from app.data.record import BadRecord
 
 MAX_CHARACTERS = 2**24
 MAX_DEPTH = 64
 TOO_LARGE = f"the record is over the limit of {MAX_CHARACTERS:,} characters"
 TOO_DEEP = f"the record nests deeper than the limit of {MAX_DEPTH} levels"
+
+
+class Spelt(float):
+    """A JSON number that Python would write in another way, such as 1.50. As text, it is trained as it was written."""
+
+    text: str
+
+
+def _number(text: str) -> float:
+    if repr(value := float(text)) == text:
+        return value
+    spelt = Spelt(value)
+    spelt.text = text
+    return spelt
+
+
+JSON = json.JSONDecoder(parse_float=_number)
 
 
 @dataclass(frozen=True)
@@ -19,6 +37,8 @@ class Row:
     line: int
     payload: Any
     is_json_text: bool = False
+    doubt: DataIssue | None = None
+    """What the file's reader found suspect in it."""
 
     def fields(self) -> dict[str, Any]:
         if isinstance(self.payload, BadRecord):
@@ -32,7 +52,7 @@ class Row:
 
 def parse_json(text: str, what: str) -> Any:
     try:
-        return json.loads(text)
+        return JSON.decode(text)
     except RecursionError:
         raise BadRecord(TOO_DEEP) from None
     except ValueError as error:

@@ -1,6 +1,5 @@
 """Which of a source's rows are used. Stored data and streams go through the same filter."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -8,14 +7,11 @@ import numpy as np
 from app.config import DatasetConfig
 from app.config.splits import Split
 from app.data.issues import DataIssue, IssueCounts
-from app.data.record import BadRecord
+from app.data.record import BadRecord, MisshapenFile, NotARecord
 from app.data.sources.filters import RowFilter
 from app.data.sources.locate import Indices, Source
 from app.data.sources.rows import Row
 from app.messages import UserError
-
-# A stream is not read further than this to find a column that its filter names.
-SEARCHED_ROWS = 100_000
 
 
 class RowSelector:
@@ -42,10 +38,15 @@ class RowSelector:
     def reject(self, file: int, row: Row, error: BadRecord, counts: IssueCounts) -> None:
         """Stop at a bad record, or count it."""
         origin = self.origin(file, row)
-        if not self._config.skip_bad_records:
-            problem = f"{origin}: {str(error).rstrip('.')}."
-            raise UserError(f"{problem}\nTo skip bad records, add dataset.skip_bad_records=true.") from None
-        counts.add(DataIssue.BAD_RECORD.name, 1, f"{origin}: {error}")
+        if isinstance(error, NotARecord):
+            counts.add(error.issue.name, 1, origin)
+        elif self._config.skip_bad_records:
+            counts.add(DataIssue.BAD_RECORD.name, 1, f"{origin}: {error}")
+        else:
+            fix = (
+                "" if isinstance(error, MisshapenFile) else "\nTo skip bad records, add dataset.skip_bad_records=true."
+            )
+            raise UserError(f"{origin}: {str(error).rstrip('.')}.{fix}") from None
 
     def choose(self, source: Source, counts: IssueCounts) -> Indices:
         """The indices of a stored split's rows, in its order: filtered, shuffled, sliced and capped."""
@@ -69,7 +70,7 @@ class RowSelector:
         if self._filter is None:
             return
         count = 0
-        for file, row in itertools.islice(rows, SEARCHED_ROWS):
+        for file, row in rows:
             self.keeps(file, row, IssueCounts())
             count += 1
             if not self._filter.unseen_columns:

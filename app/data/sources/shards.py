@@ -4,13 +4,14 @@ import hashlib
 import itertools
 import os
 import re
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from app.config import DatasetConfig
-from app.data.sources.files import FilePosition, read_from
+from app.data.sources.files import FilePosition, Unreadable, read_from
 from app.data.sources.locate import Indices, list_files
 from app.data.sources.rows import Row
 from app.messages import UserError, warn
@@ -18,6 +19,8 @@ from app.messages import UserError, warn
 SKIP_FIX = "To go on without it, add dataset.skip_missing_shards=true."
 _NUMBERED = re.compile(r"(.*?)(\d+)-of-(\d+)(\D*)")
 _SAMPLED_BYTES = 2**16
+# Seconds before each further attempt to read a file.
+LOCAL_WAITS, REMOTE_WAITS = (0.1, 0.4, 1.5), (1, 2, 4, 8, 15, 30)
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,22 @@ class Shard:
     """Stays the same when the source moves, and when another shard is lost."""
 
     def rows(self, config: DatasetConfig, start: FilePosition | None = None) -> Iterator[tuple[Row, FilePosition]]:
-        """Each with the position after it."""
-        return read_from(self.location, self.location, config.delimiter, start or FilePosition())
+        """Each with the position after it. After a read error, reading goes on from the last row, a few times."""
+        position, failures = start or FilePosition(), 0
+        waits = REMOTE_WAITS if "://" in self.location else LOCAL_WAITS
+        while True:
+            try:
+                for row, after in read_from(self.location, self.location, config.delimiter, position):
+                    position, failures = after, 0
+                    yield row, after
+                return
+            except Unreadable as error:
+                if failures == len(waits):
+                    raise
+                if not failures:
+                    warn(f"{str(error).rstrip('.')}. Trying again, for up to {sum(waits):g} seconds.")
+                time.sleep(waits[failures])
+                failures += 1
 
 
 def list_shards(config: DatasetConfig, split: str) -> list[Shard]:

@@ -9,6 +9,7 @@ from app import plugins
 from app.data.record import BadRecord, Text
 from app.data.sources.fields import Fields
 from app.data.sources.rows import Row
+from app.data.sources.tracking import Tracked
 
 
 class RowTransform:
@@ -20,11 +21,13 @@ class RowTransform:
         if self._function is not None:
             plugins.require_options(self._function, 1, {}, "dataset.transform")
 
-    def __call__(self, fields: Fields) -> list[Fields]:
+    def __call__(self, fields: Fields) -> list[Tracked]:
+        """A column that the function has read counts as read, if it passes that on too."""
         if self._function is None:
-            return [fields]
+            return [Tracked(fields)]
+        raw = Tracked({name: _plain(value) for name, value in fields.items()})
         try:
-            result = self._function({name: _plain(value) for name, value in fields.items()})
+            result = self._function(raw)
             # A generator runs only here.
             several = isinstance(result, Iterable) and not isinstance(result, Mapping | str | bytes)
             rows = list(result) if several else [result]
@@ -32,7 +35,10 @@ class RowTransform:
             raise BadRecord(f"dataset.transform raised {plugins.describe_error(error)}") from None
         checked = [_checked(row) for row in rows if row is not None]
         block = fields.get("text")
-        return _as_blocks(checked, block) if isinstance(block, Text) else checked
+        tracked = [Tracked(row) for row in (_as_blocks(checked, block) if isinstance(block, Text) else checked)]
+        for row in tracked:
+            row.read |= raw.read
+        return tracked
 
 
 def _plain(value: Any) -> Any:

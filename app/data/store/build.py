@@ -7,10 +7,10 @@ import signal
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 
 import numpy as np
-from tqdm import tqdm
 
 from app.arithmetic import ceil_div
 from app.config import DatasetConfig
@@ -19,6 +19,8 @@ from app.data.store.chunk import Chunk, Entry, arrays_of
 from app.data.store.entries import EntryMaker, NumberedRow
 from app.data.tokenize.documents import Ids, cut_rows
 from app.lifetime import exit_with_parent
+from app.messages import UserError
+from app.progress import ProgressBar
 
 _CHUNK_ROWS = 128
 _MAX_WORKERS = 32
@@ -36,8 +38,8 @@ def build_chunks(source: Source, config: DatasetConfig, maker: EntryMaker) -> It
     numbered = zip(source_indices, split_indices, source.rows(source_indices), strict=True)
     rows = (NumberedRow(int(in_source), int(in_split), *row) for in_source, in_split, row in numbered)
     workers = min(config.workers or min(_cores(), _MAX_WORKERS), ceil_div(len(chosen), _CHUNK_ROWS))
-    with tqdm(rows, total=len(chosen), desc="Tokenizing", unit=" records", delay=1, leave=False) as progress:
-        counted = iter(progress)
+    with ProgressBar("Tokenizing", len(chosen), passing=True) as progress:
+        counted = progress.over(rows)
         batches = iter(lambda: list(itertools.islice(counted, _CHUNK_ROWS)), [])
         chunks = _map(maker, batches, workers)
         yield from _concatenated(chunks, config.max_length, maker) if config.concatenate else chunks
@@ -74,11 +76,17 @@ def _map(maker: EntryMaker, batches: Iterable[list[NumberedRow]], workers: int) 
     # Forked workers inherit the tokenizer. Spawned ones would each spend seconds importing.
     with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (maker,)) as pool:
         pending: deque[Future[Chunk]] = deque()
-        for batch in batches:
-            pending.append(pool.submit(_work, batch))
-            if len(pending) > 2 * workers:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
+        try:
+            for batch in batches:
+                pending.append(pool.submit(_work, batch))
+                if len(pending) > 2 * workers:
+                    yield pending.popleft().result()
+            yield from (future.result() for future in pending)
+        except BrokenProcessPool:
+            raise UserError(
+                f"One of the {workers} processes that tokenize was killed, most often for lack of memory. "
+                f"Nothing was stored. Run again with dataset.workers={workers // 2}."
+            ) from None
 
 
 _maker: EntryMaker

@@ -53,6 +53,8 @@ class EntryMaker:
         except BadRecord as error:
             self.selector.reject(file, row, error, counts)
             return []
+        if row.doubt is not None:
+            counts.add(row.doubt.name, 1, origin)
         if not results:
             counts.add(DataIssue.TRANSFORMED_AWAY.name, 1, origin)
 
@@ -60,6 +62,8 @@ class EntryMaker:
         for number, result in enumerate(results):
             for issue, count in result.issues.items():
                 counts.add(issue.name, count, origin)
+            if result.needed_length:
+                counts.add_needed_lengths(result.needed_length)
             if result.samples:
                 report.stop_ids |= result.stop_ids
                 records = [[sample] for sample in result.samples] if result.pieces else [result.samples]

@@ -139,6 +139,7 @@ class _Cutter:
             return runs
         if self.limit.rule is Overlong.drop:
             self._count(DataIssue.TOO_LONG, runs.documents[long])
+            self.counts.add_needed_lengths(int(runs.lengths[long].min()), int(runs.lengths[long].max()))
             return runs.where(~long)
         self._count(DataIssue.SPLIT, runs.documents[long])
         return runs

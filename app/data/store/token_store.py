@@ -5,7 +5,6 @@ import functools
 import hashlib
 import itertools
 import json
-import os
 import shutil
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -84,12 +83,6 @@ class Store:
 
 def _mapped_array(path: Path, dtype: str, size: int) -> NDArray[Any]:
     return np.memmap(path, dtype, "r", shape=size) if size else np.empty(0, dtype)
-
-
-def cache_folder(cache_dir: str | None) -> Path:
-    """`dataset.cache_dir`, or its default."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "spanloom"
-    return Path(cache_dir or default).expanduser().absolute()
 
 
 def open_store(cache: Path, key: str, build: Callable[[], Iterable[Chunk]]) -> Store:

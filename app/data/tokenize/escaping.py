@@ -1,11 +1,10 @@
 """Keeps the special tokens that a record spells as plain text, so that data cannot forge a turn."""
 
-from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
 from app.config import Markers
-from app.data.issues import DataIssue
+from app.data.issues import DataIssue, Issues
 from app.data.record import Conversation, Message, ToolCall
 from app.data.tokenize.encoder import Encoder
 
@@ -16,23 +15,23 @@ class Escaper:
     markers: Markers
     parse_special_tokens: bool
 
-    def text(self, text: str, issues: Counter[DataIssue], keep: frozenset[str] = frozenset()) -> str:
+    def text(self, text: str, issues: Issues, keep: frozenset[str] = frozenset()) -> str:
         self.encoder.require_text(text)
         escaped = text if self.parse_special_tokens else self.encoder.escape(text, keep)
         if escaped != text:
             issues[DataIssue.ESCAPED] = 1
         return escaped
 
-    def answer(self, text: str, issues: Counter[DataIssue]) -> str:
+    def answer(self, text: str, issues: Issues) -> str:
         """The model itself writes the markers of reasoning and of tool calls, so those stay tokens."""
         return self.text(text, issues, frozenset([*self.markers.reasoning, *self.markers.tool_call]))
 
-    def conversation(self, conversation: Conversation, issues: Counter[DataIssue]) -> Conversation:
+    def conversation(self, conversation: Conversation, issues: Issues) -> Conversation:
         messages = tuple(self._message(message, issues) for message in conversation.messages)
         tools, variables = self._nested((conversation.tools, conversation.template_kwargs), issues)
         return Conversation(messages, tools, variables)
 
-    def _message(self, message: Message, issues: Counter[DataIssue]) -> Message:
+    def _message(self, message: Message, issues: Issues) -> Message:
         content, (opening, closing) = message.content, self.markers.tool_response
         if message.role == "assistant":
             content = self.answer(content, issues)
@@ -44,7 +43,7 @@ class Escaper:
         reasoning, extra = self._nested((message.reasoning, message.extra), issues)
         return replace(message, content=content, reasoning=reasoning, tool_calls=tuple(calls), extra=extra)
 
-    def _nested(self, value: Any, issues: Counter[DataIssue]) -> Any:
+    def _nested(self, value: Any, issues: Issues) -> Any:
         if isinstance(value, dict):
             return {self._nested(key, issues): self._nested(item, issues) for key, item in value.items()}
         if isinstance(value, list | tuple):

@@ -1,6 +1,5 @@
 """`dataset.overlong`: what is kept of a sample that is longer than `dataset.max_length`."""
 
-from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from app.config import Overlong
-from app.data.issues import DataIssue
+from app.data.issues import DataIssue, Issues
 from app.data.sample import Draft, Sample
 
 Ints = NDArray[np.int64]
@@ -52,7 +51,7 @@ class LengthLimit:
             first[still_special] += 1
         return first, self.limit - first
 
-    def fit(self, draft: Draft, issues: Counter[DataIssue]) -> Sample:
+    def fit(self, draft: Draft, issues: Issues) -> Sample:
         """A truncated answer is never given a stop token: the model would learn to stop in mid-sentence."""
         sample = draft.sample
         if len(sample) <= self.limit:

@@ -54,7 +54,7 @@ def called(arguments, content=None, result="sunny"):
 )
 def test_each_answer_is_trained_once_through_its_stop_token(masks, template, expected):
     assert masks(TWO, template=template) == expected
-    assert masks.issues == ({"NO_STOP": 2} if template == "no_stop" else {})
+    assert masks.issues == {"no_stop": {"NO_STOP": 2}, "forgetful": {"EMPTY_REASONING": 2}}.get(template, {})
 
 
 @pytest.mark.parametrize("row", [REASONED, INLINE])
@@ -91,7 +91,7 @@ def test_a_single_rendering_changes_nothing_where_turns_only_append(masks, templ
 )
 def test_an_answer_is_joined_to_a_prompt_that_opens_reasoning(masks, template, answer, expected):
     assert masks(chat("q", answer), template=template) == [f"<|user|>q<|end|><|assistant|>{expected}"]
-    assert masks.issues == {"JOINED": 1}
+    assert masks.issues == {"JOINED": 1} | ({"EMPTY_REASONING": 1} if "«\n</think>" in expected else {})
 
 
 def test_the_context_is_the_inference_prompt_when_the_finished_chat_differs(masks):
@@ -128,7 +128,7 @@ def test_a_template_that_writes_only_the_first_call_is_caught(masks):
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = tokenizer.chat_template.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]")
     masks(chat("q", {"tool_calls": [{"name": "one"}, {"name": "two"}]}), tokenizer=tokenizer)
-    assert masks.issues == {"LOST_CALLS": 1}
+    assert masks.issues == {"LOST_CALLS": 1, "UNDEFINED_TOOL": 1}
 
 
 @pytest.mark.parametrize("metaspace", [False, True])
@@ -251,7 +251,7 @@ def test_overlong_rules(masks):
     assert masks.issues == {"TRUNCATED": 1}
     with pytest.raises(UserError, match=r"data.jsonl:1: a sample has \d+ tokens"):
         masks(long, max_length=60, overlong=Overlong.error, skip_bad_records=True)
-    with pytest.raises(UserError, match=r"(?s)Nothing is left.*Raise dataset.max_length"):
+    with pytest.raises(UserError, match=r"(?s)Nothing is left.*add dataset.max_length="):
         masks(long, max_length=5)
 
 

@@ -30,7 +30,7 @@ def read(path, kind=DatasetKind.prompt_completion, **settings):
 
 
 def numbered(path, count=50):
-    return write_lines(path, [{"prompt": f"n{at}", "completion": "x", "at": at} for at in range(count)])
+    return write_lines(path, [{"prompt": f"n{at}", "completion": "x"} for at in range(count)])
 
 
 def source_indices(corpus):

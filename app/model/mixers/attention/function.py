@@ -87,7 +87,7 @@ def attend(
     kernels: list[Kernel] = (
         [Varlen(call, options) for call in plan.calls] if varlen else segment_kernels(query, value, plan, options)
     )
-    return SharedKeyAttention.apply(query, key, value, options.sinks, kernels, plan.exchange, context.all_to_all)
+    return SharedKeyAttention.apply(query, key, value, options.sinks, kernels, plan, context.all_to_all)
 
 
 AttentionInterface.register(PLANNED, planned_attention)

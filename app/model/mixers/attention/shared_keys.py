@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from app.batching.attention_plan import Exchange
+from app.batching.attention_plan import AttentionPlan, Exchange
 from app.model.mixers.attention.kernels import Kernel
 
 AllToAll = Callable[[Tensor, Sequence[int], Sequence[int]], Tensor]
@@ -28,42 +28,42 @@ class SharedKeyAttention(torch.autograd.Function):
         value: Tensor,
         sinks: Tensor | None,
         kernels: Sequence[Kernel],
-        exchange: Exchange | None,
+        plan: AttentionPlan,
         all_to_all: AllToAll,
     ) -> Tensor:
-        keys, values = _with_received(key, value, exchange, all_to_all)
-        outputs, lses = zip(*(kernel.forward(*_inputs(kernel, query, keys, values)) for kernel in kernels), strict=True)
+        keys, values = _with_received(key, value, plan.exchange, all_to_all)
+        results = (k.forward(query[k.block.queries], *_gathered(keys, values, plan.keys_of(k.block))) for k in kernels)
+        outputs, lses = zip(*results, strict=True)
         output = _joined(outputs, kernels, len(query))
         ctx.save_for_backward(query, key, value, output, *lses)
-        ctx.kernels, ctx.exchange, ctx.all_to_all = kernels, exchange, all_to_all
+        ctx.kernels, ctx.plan, ctx.all_to_all = kernels, plan, all_to_all
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, *lses = ctx.saved_tensors
-        keys, values = _with_received(key, value, ctx.exchange, ctx.all_to_all)
+        keys, values = _with_received(key, value, ctx.plan.exchange, ctx.all_to_all)
         # A shared key has a gradient from each sample. Summed in bf16, a thousand of them would be off by a third.
         d_keys, d_values = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (keys, values))
         d_queries, d_sinks = [], []
         for kernel, lse in zip(ctx.kernels, lses, strict=True):
-            rows, index = kernel.block.queries, kernel.block.keys
-            found = kernel.backward(grad[rows], *_inputs(kernel, query, keys, values), output[rows], lse)
+            rows, index = kernel.block.queries, ctx.plan.keys_of(kernel.block)
+            found = kernel.backward(grad[rows], query[rows], *_gathered(keys, values, index), output[rows], lse)
             d_queries.append(found.query)
             d_keys.index_add_(0, index, found.key.float())
             d_values.index_add_(0, index, found.value.float())
             if found.sinks is not None:
                 d_sinks.append(found.sinks.float())
             del found  # before the next block's keys are gathered
-        if ctx.exchange is not None:
-            d_keys, d_values = _with_returned(d_keys, d_values, key.dtype, ctx.exchange, ctx.all_to_all)
+        if ctx.plan.exchange is not None:
+            d_keys, d_values = _with_returned(d_keys, d_values, key.dtype, ctx.plan.exchange, ctx.all_to_all)
         d_query = _joined(d_queries, ctx.kernels, len(query))
         d_sink = torch.stack(d_sinks).sum(dim=0) if d_sinks else None
         return d_query, d_keys.to(key.dtype), d_values.to(value.dtype), d_sink, None, None, None
 
 
-def _inputs(kernel: Kernel, query: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    block = kernel.block
-    return query[block.queries], keys.index_select(0, block.keys), values.index_select(0, block.keys)
+def _gathered(keys: Tensor, values: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+    return keys.index_select(0, index), values.index_select(0, index)
 
 
 def _joined(parts: Sequence[Tensor], kernels: Sequence[Kernel], tokens: int) -> Tensor:

@@ -1,0 +1,43 @@
+"""What differs between the jobs of a Hydra sweep."""
+
+import re
+import sys
+from collections.abc import Collection
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import DictConfig, OmegaConf
+
+_REFERENCE = re.compile(r"\$\{\s*([\w.:]+)")
+# Of the interpolations that are not keys of the config, those that differ from job to job, or may.
+_PER_JOB = (
+    *("hydra:job.num", "hydra:job.id", "hydra:job.override_dirname", "hydra:runtime.output_dir"),
+    *("hydra:runtime.choices", "hydra:sweep.subdir", "hydra:overrides", "hydra.job", "now:", "."),
+)
+
+
+def swept_keys() -> set[str]:
+    """Keys and groups, from the command line and from `hydra.sweeper.params`."""
+    params = OmegaConf.select(HydraConfig.get(), "sweeper.params") or {}  # type: ignore[arg-type]
+    given = [argument for argument in sys.argv[1:] if re.match(r"\+{0,2}[\w.@/]+=", argument)]
+    overrides = OverridesParser.create().parse_overrides([*given, *(f"{key}={params[key]}" for key in params)])
+    return {override.key_or_group for override in overrides if override.is_sweep_override()}
+
+
+def varies(composed: DictConfig, key: str, swept: Collection[str]) -> bool:
+    """Whether the key is swept, or its interpolations lead to one that is."""
+    raw, pending, seen = OmegaConf.to_container(composed), [key], set[str]()
+    while pending:
+        key = pending.pop()
+        if key in seen:
+            continue
+        if key.startswith(_PER_JOB) or any(f"{key}.".startswith(f"{group}.") for group in swept):
+            return True
+        if seen and ":" not in key and "recipe" in swept:
+            return True
+        seen.add(key)
+        value: object = raw
+        for name in key.split("."):
+            value = value.get(name) if isinstance(value, dict) else None
+        pending += _REFERENCE.findall(str(value))
+    return False
