@@ -63,7 +63,7 @@ def check_template(path: Path, facts: dict[str, Any]) -> Verdict:
                 verdict.beyond_template.append(name)
             continue
         said = {issue.name.partition(" ")[0]: issue.value for issue in +result.issues}
-        verdict.reported |= set(said)
+        verdict.reported |= set(said) - {"BOOKKEEPING"}
         if "UNRECONCILED" in said:
             verdict.refused[name] = said["UNRECONCILED"]
             continue

@@ -14,6 +14,7 @@ from app.conformance.cases import TOOL_PURPOSE, Entry
 _WORD = re.compile(r"(?:question|answer|thought|city|result|system)\dx")
 # Arguments as JSON within a JSON string, or in Python's spelling.
 _MISENCODED = re.compile(r"""\\"city\dx|\{'city': 'city""")
+_PRINTED_PART = re.compile(r"""thinking["']: ["']thought\dx""")
 _NO_TEXT: list[Any] = ["", None, [{"type": "text", "text": ""}]]
 
 
@@ -41,8 +42,9 @@ class Oracle:
     def renderings(self, messages: Sequence[Entry], prompt: bool) -> list[str]:
         """The text for each way in which a caller might hand over these messages."""
         texts = []
-        for empty, as_json, bare, inline in itertools.product(_NO_TEXT, *[(False, True)] * 3):
-            entries = [_spelt(message, as_json, empty, inline) for message in messages]
+        forms = ("field", "inline", "part") if any("reasoning_content" in m for m in messages) else ("field",)
+        for empty, as_json, bare, form in itertools.product(_NO_TEXT, (False, True), (False, True), forms):
+            entries = [_spelt(message, as_json, empty, form) for message in messages]
             tools = [tool["function"] if bare else tool for tool in self.tools] or None
             try:
                 texts.append(
@@ -52,7 +54,7 @@ class Oracle:
                 )
             except Exception:  # this template does not take this way
                 continue
-        return list(dict.fromkeys(texts))
+        return [text for text in dict.fromkeys(texts) if not _PRINTED_PART.search(text)]
 
     def check(
         self, messages: Sequence[Entry], samples: list[tuple[list[int], list[int]]], said: Collection[str]
@@ -158,11 +160,15 @@ def _runs(samples: list[tuple[list[int], list[int]]]) -> Iterator[Run]:
                 yield Run(number, input_ids[: places[0]], [labels[at] for at in places])
 
 
-def _spelt(message: Entry, as_json: bool, empty: Any, inline: bool) -> Entry:
+def _spelt(message: Entry, as_json: bool, empty: Any, reasoning_form: str) -> Entry:
     entry: Entry = json.loads(json.dumps(message))
     if thought := entry.pop("reasoning_content", None):
-        fields = {"content": f"<think>\n{thought}\n</think>\n\n{entry['content']}"}
-        entry |= fields if inline else dict.fromkeys(("reasoning_content", "reasoning", "thinking"), thought)
+        if reasoning_form == "inline":
+            entry["content"] = f"<think>\n{thought}\n</think>\n\n{entry['content']}"
+        elif reasoning_form == "part":
+            entry["content"] = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": entry["content"]}]
+        else:
+            entry |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), thought)
     if entry["role"] == "tool" and isinstance(empty, list):
         entry["content"] = [{"type": "text", "text": entry["content"]}]
     for call in entry.get("tool_calls", ()):
