@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from app.cli import command
 from app.config import Config
 from app.config.sources import DataSources
+from app.messages import UserError, warn
 
 if TYPE_CHECKING:
     from app.data.dataset import Data
@@ -16,10 +17,15 @@ def run(config: Config) -> "Data":
     from rich.console import Console
 
     from app.launch.data import load_data
+    from app.launch.fitting import fitted
     from app.report.files import write_dump, write_page
     from app.report.view import preview
 
     tokenizer, data = load_data(config.model, DataSources.of(config.dataset), config.objective, config.train.seed)
+    try:
+        config = fitted(config)
+    except UserError as error:  # the tokens need only the tokenizer
+        warn(f"Training would stop here: {error}")
     parts = list(preview(data, tokenizer, config))
     Console(highlight=False).print(*parts)
     if config.preview.dump is not None:

@@ -41,7 +41,7 @@ def measure(job: tuple[ResolvedConfig, Path]) -> None:
     engine = build_engine(config, mesh, 0, NewTokens())
     figures["Loaded"] = peak_mib()
     tokenizer = AutoTokenizer.from_pretrained(config.model.base.name_or_path)
-    Exporter(engine.loss_model, mesh, config.model.base, tokenizer, []).whole(
+    Exporter(engine.loss_model, mesh, config.model.base, tokenizer, [], NewTokens()).whole(
         Path(tempfile.mkdtemp(dir=folder)) if mesh.is_main else None
     )
     figures["Exported"] = peak_mib()

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 
 from benchmarks.workloads import REASONING_TEMPLATE, WORDS
 
@@ -48,3 +48,16 @@ def save_model(folder: Path, shape: Shape) -> None:
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         AutoModelForCausalLM.from_config(config_of(shape), dtype=torch.bfloat16).save_pretrained(folder)
     torch.cuda.empty_cache()
+
+
+def save_hybrid(folder: Path, tokenizer_of: str) -> str:
+    """One period of Qwen3.5's layers, three of Gated DeltaNet and one of attention, with another model's tokenizer."""
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_of)
+    attention = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256}
+    linear = {"linear_num_key_heads": 16, "linear_num_value_heads": 16}
+    sizes = {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 4, "vocab_size": len(tokenizer)}
+    torch.manual_seed(0)
+    config = config_of({"model_type": "qwen3_5_text"} | attention | linear | sizes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)

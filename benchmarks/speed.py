@@ -12,6 +12,7 @@ import torch
 
 from app.launch.launcher import CPU_ALLOCATOR
 from app.model.matmul import has_native_bf16, product
+from benchmarks.models import save_hybrid
 from benchmarks.runs import SMOLLM2, Result, Trial, loss_gap
 from benchmarks.workloads import WORKLOADS, dataset_settings
 
@@ -60,7 +61,7 @@ def compare(trial: Trial, steps: int, side_steps: int, compiled: bool) -> float:
         ratios = [theirs / seconds for theirs, seconds in zip(fastest.seconds, result.seconds, strict=False)]
         figures = [len(rates), spread(rates, 0), spread(ratios, 2), f"{result.peak_bytes / 2**30:.1f}"]
         print(f"| {name} | {' | '.join(map(str, figures))} | {loss_gap(result, fastest):.0e} |")
-    for name in {"Spanloom", "Spanloom, compiled"} & set(results):
+    for name in {"Spanloom", "Spanloom, compiled"} & set(() if trial.workload.hybrid else results):
         shares = [100 * trial.needed_flops(step) / s / rate for step, s in enumerate(results[name].seconds)]
         print(f"{name}: the needed arithmetic at {spread(shares, 0)}% of {rate / 1e9:.0f} GFLOP/s.", flush=True)
     return max(loss_gap(result, fastest) for result in results.values())
@@ -98,7 +99,8 @@ def main() -> None:
         print(f"\n{name} in {precision}: {source}\n", flush=True)
         with tempfile.TemporaryDirectory() as folder:
             dataset = dataset_settings(workload, options.steps, Path(folder), data, templates)
-            trial = Trial(Path(folder), options.model, workload, dataset, bf16=precision == "bf16")
+            model = save_hybrid(Path(folder, "hybrid"), options.model) if workload.hybrid else options.model
+            trial = Trial(Path(folder), model, workload, dataset, bf16=precision == "bf16")
             gap = compare(trial, options.steps, min(options.side_steps, options.steps), options.compile)
         if gap > LOSS_TOLERANCE[precision]:
             disagreeing.append(f"{name} in {precision}, by more than {LOSS_TOLERANCE[precision]}")

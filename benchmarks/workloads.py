@@ -69,6 +69,8 @@ class Workload:
     paired: bool = False
     sample_per_answer: bool = False
     """Whether the template renders the last answer differently from earlier ones."""
+    hybrid: bool = False
+    """Whether it runs on a model of Qwen3.5's shape, in place of the benchmark's own."""
 
 
 _QUESTIONS = {"kind": "prompt_completion", "as_chat": True, "columns": {"prompt": "question", "completion": "answer"}}
@@ -76,6 +78,7 @@ WORKLOADS = {
     "gsm8k": Workload(8, short_chat, file="gsm8k_train_first5000.jsonl", settings=_QUESTIONS),
     "kto": Workload(8, long_tailed_chat, file="kto_en_demo.json"),
     "drone": Workload(8, tool_request, file="drone_training.jsonl", template="Qwen-Qwen3-0.6B.jinja"),
+    "hybrid": Workload(8, tool_request, file="drone_training.jsonl", template="Qwen-Qwen3-0.6B.jinja", hybrid=True),
     "tau": Workload(
         4,
         agent_episode,

@@ -1,9 +1,9 @@
-# Defaults for single keys are in app/config.py; docs/configuration.md lists them.
+# Defaults for single keys are in app/config/schema.py; docs/configuration.md lists them.
 defaults:
   - schema
   - model: smollm2_135m
   - dataset: sample
-  - collator: thd
+  - collator: auto
   - parallel: replicated
   - objective: sft
   - optimizer: adamw

@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
+import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -26,6 +27,7 @@ from app.model.build import PendingModel
 from app.parallel.mesh import Mesh
 from app.training.build import engine_for
 from app.training.loop import Trainer
+from benchmarks import tiny
 
 ROOT = Path(__file__).parents[1]
 TEMPLATES = ROOT / "tests" / "templates"
@@ -74,6 +76,7 @@ OTHER_FAMILIES = {
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
     "smollm3": {"no_rope_layers": [1, 0]},
     "gpt2": _NO_DROPOUT,
+    "llama/wide": {"head_dim": 512, "initializer_range": 0.05},
     "falcon": {"head_dim": None},
     "mamba": {"state_size": 4},
     "llama/yarn": {
@@ -83,6 +86,17 @@ OTHER_FAMILIES = {
     "llama/dynamic": _SHORT | {"rope_parameters": {"rope_type": "dynamic", "factor": 8.0}},
     "phi3/longrope": {"original_max_position_embeddings": 64, "rope_parameters": _LONGROPE},
 }
+# These are built in their vendors' classes, with any towers, from the shrunk default config.
+SHRUNK = {
+    name: {}
+    for names in (
+        "qwen3_5 qwen3_5_moe qwen3_next olmo_hybrid kimi_linear nemotron_h granitemoehybrid falcon_h1 jamba",
+        "gemma3 gemma4 mistral3 kimi_k25 qwen3_vl llama4 voxtral deepseek_v3 deepseek_v32 glm4_moe phimoe dory doge",
+    )
+    for name in names.split()
+}
+SHRUNK["qwen2_moe/shared"] = {}
+SHRUNK["qwen3_5/two_heads"] = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 
 
 def template(name):
@@ -132,6 +146,10 @@ def tiny_config(family, **changes):
 
 
 def tiny_model(family, **changes):
+    if family in SHRUNK:
+        model = tiny.tiny_model(family.partition("/")[0], **SHRUNK[family] | changes)
+        model.set_attn_implementation("eager")
+        return model
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(tiny_config(family, **changes), attn_implementation="eager")
 
@@ -140,6 +158,12 @@ def save_tiny(folder, family="qwen3", chat="forgetful", **changes):
     tiny_model(family, **changes).save_pretrained(folder)
     tiny_tokenizer(chat).save_pretrained(folder)
     return folder
+
+
+def stock_model(folder):
+    """In the class that its config names."""
+    [name] = json.loads((Path(folder) / "config.json").read_text())["architectures"]
+    return getattr(transformers, name).from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
 
 
 def reference_loss(model, samples):
@@ -270,7 +294,7 @@ def metrics(folder):
 
 
 def exported(folder):
-    return AutoModelForCausalLM.from_pretrained(folder).state_dict()
+    return stock_model(folder).state_dict()
 
 
 def command(name, *arguments):

@@ -9,12 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from app.batching.batch import Batch
 from app.batching.packing import in_order
 from app.batching.prefix_tree import Ints
+from app.batching.segments import SegmentTree
 
-# Padding attends only within runs of this length, so that a long tail costs little.
-_PADDING_RUN = 64
 # A kernel call gathers at most this many keys, or twice the rank's tokens if that is more. Samples that share a
 # prefix each gather its keys, so without a limit their copies could take far more memory than the tokens do.
 _GATHERED_KEYS = 2**14
@@ -51,6 +49,7 @@ class Call:
     queries: Tensor | slice
     key_runs: tuple[slice, ...]
     """Of the plan's `key_index`."""
+    query_count: int
     cu_queries: Tensor
     cu_keys: Tensor
     max_queries: int
@@ -112,18 +111,19 @@ class AttentionPlan:
         return runs[0] if len(runs) == 1 else torch.cat(runs)
 
 
-def plan_attention(batch: Batch, cp_ranks: Ints, cp_rank: int, cp: int) -> AttentionPlan:
-    """One rank's plan. `cp_ranks` says which rank holds each of the batch's tokens.
+def plan_attention(tree: SegmentTree) -> AttentionPlan:
+    """One rank's plan.
 
     A sample gives a segment for each run of its tokens that one rank holds. Its keys are the sample's tokens through
     the end of the run. Take one sample of 8 tokens, with cp_ranks = [0, 0, 1, 1, 1, 1, 0, 0]. Rank 0 holds tokens
     0, 1, 6, 7 and receives 2, 3, 4, 5, and numbers them 0 to 7 in that order. Its first segment has the queries
     [0, 1] and the keys [0, 1]. Its second has the queries [2, 3] and the keys [0, 1, 4, 5, 6, 7, 2, 3].
     """
+    cp_ranks, cp_rank, cp = tree.cp_ranks, tree.cp_rank, len(tree.counts)
     query_lengths, key_lists, key_runs, listed = [], [], [], 0
     ahead: list[int | None] = []
     needs = np.zeros((cp, len(cp_ranks)), dtype=np.bool_)  # by rank and token
-    for path, own, span_ends in _sequences(batch):
+    for path, own, span_ends in tree.branches:
         shared = len(path) - own
         holders = cp_ranks[path[shared:]]
         # A segment ends wherever the rank changes, and wherever a bidirectional span begins or ends.
@@ -162,16 +162,6 @@ def gather_limit(tokens: int) -> int:
     return max(2 * tokens, _GATHERED_KEYS)
 
 
-def _sequences(batch: Batch) -> list[tuple[Ints, int, Ints]]:
-    """Each sample and each run of padding: its path, how many of its last tokens are its own, and its span ends."""
-    ends = [sample.span_ends for sample in batch.samples]
-    sequences = list(zip(batch.paths, np.diff(batch.cu_seqlens).tolist(), ends, strict=True))
-    padding = np.flatnonzero(batch.padding_mask)
-    breaks = np.flatnonzero((np.diff(padding) != 1) | (padding[1:] % _PADDING_RUN == 0)) + 1
-    sequences += [(run, len(run), np.zeros_like(run)) for run in np.split(padding, breaks)]
-    return sorted((sequence for sequence in sequences if sequence[1]), key=lambda sequence: sequence[0][-1])
-
-
 def _calls(query_lengths: Sequence[int], keys: Sequence[slice], ahead: Sequence[int | None]) -> Iterator[Call]:
     key_lengths = [run.stop - run.start for run in keys]
     bounds = [0, *itertools.accumulate(query_lengths)]
@@ -184,7 +174,15 @@ def _calls(query_lengths: Sequence[int], keys: Sequence[slice], ahead: Sequence[
                 queries = torch.cat([torch.arange(bounds[at], bounds[at + 1]) for at in members])
             own_queries, own_keys = [query_lengths[at] for at in members], [key_lengths[at] for at in members]
             offsets = _offsets(own_queries), _offsets(own_keys)
-            yield Call(queries, _joined(keys[at] for at in members), *offsets, max(own_queries), max(own_keys), causal)
+            yield Call(
+                queries,
+                _joined(keys[at] for at in members),
+                sum(own_queries),
+                *offsets,
+                max(own_queries),
+                max(own_keys),
+                causal,
+            )
 
 
 def _joined(runs: Iterable[slice]) -> tuple[slice, ...]:

@@ -1,4 +1,4 @@
-"""One rank's share of a batch: its tokens, its targets and its attention plan."""
+"""One rank's share of a batch: its tokens, its targets, its segment tree and its attention plan."""
 
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
@@ -12,6 +12,7 @@ from app.batching.attention_plan import AttentionPlan, plan_attention
 from app.batching.batch import Batch
 from app.batching.context_parallel import token_to_cp_rank
 from app.batching.costs import Costs
+from app.batching.segments import SegmentTree
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class MicroBatch:
     uses: Tensor
     """How many samples hold each token: 0 on padding, and more than 1 in a shared prefix."""
     targets: Targets
+    tree: SegmentTree
     plan: AttentionPlan
     sample_ids: tuple[int, ...] = ()
 
@@ -49,6 +51,7 @@ class MicroBatch:
             padding_mask=zeros == 0,
             uses=zeros,
             targets=Targets(nothing, nothing, nothing),
+            tree=self.tree.stand_in(2),
             plan=AttentionPlan.of([2], np.arange(2), [slice(0, 2)], [None], exchange),
             sample_ids=self.sample_ids,
         )
@@ -68,7 +71,7 @@ def moved(value: Any, device: torch.device) -> Any:
 def shard(batch: Batch, cp_rank: int, cp: int, costs: Costs) -> MicroBatch:
     cp_ranks = token_to_cp_rank(batch, cp, costs)
     held, rows = np.flatnonzero(cp_ranks == cp_rank), len(batch.input_ids)
-    uses = np.zeros(len(cp_ranks), dtype=np.int64)
+    tree, uses = SegmentTree.of(batch, cp_ranks, cp_rank, cp), np.zeros(len(cp_ranks), dtype=np.int64)
     for path in batch.paths:
         uses[path] += 1
 
@@ -81,7 +84,8 @@ def shard(batch: Batch, cp_rank: int, cp: int, costs: Costs) -> MicroBatch:
         padding_mask=local(batch.padding_mask),
         uses=local(uses),
         targets=_targets(batch, cp_ranks == cp_rank),
-        plan=plan_attention(batch, cp_ranks, cp_rank, cp),
+        tree=tree,
+        plan=plan_attention(tree),
         sample_ids=batch.sample_ids,
     )
 

@@ -1,25 +1,38 @@
-"""The trained model as a folder that `from_pretrained` loads, written a layer at a time."""
+"""The trained model as a folder that can stand wherever its base stood. It is written a layer at a time.
 
+The base's files say which tensors there are, and under which names. Each that the model loaded gets its new values,
+and any other, such as a vision tower's or an MTP head's, is carried over as it is.
+"""
+
+import functools
 import json
-from collections.abc import Iterator, Sequence
-from copy import deepcopy
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from app.compat.models import as_stored, mark_as_own_file
-from app.config import ModelConfig
-from app.messages import warn
+from app.checkpoint import side_files
+from app.compat.models import StoredName, as_stored, stored_names
+from app.config import ExportType, ModelConfig
+from app.messages import UserError, say
 from app.model.forward import ModelWithLoss
-from app.model.loading import as_ids, empty_model
+from app.model.loading import empty_model, load_config, random_model
 from app.model.lora import merged, plain_tensors, save_adapter
-from app.model.traits import by_layer
+from app.model.stored import StoredTensors, weight_files
+from app.model.traits import Architecture, ModelTraits, by_layer
+from app.model.vocabulary import NewTokens
+from app.model.weights import read_layer
 from app.parallel.mesh import Mesh
 
 # The bytes after which a file is closed. A file's tensors are all in host memory at once.
 _FILE_BYTES, _SHARDED_FILE_BYTES = 2**33, 2**28
+_TYPES = {ExportType.fp32: torch.float32, ExportType.bf16: torch.bfloat16, ExportType.fp16: torch.float16}
+
+Tensors = dict[str, Tensor]
 
 
 class Exporter:
@@ -32,55 +45,147 @@ class Exporter:
         base: ModelConfig,
         tokenizer: PreTrainedTokenizerBase,
         stop_ids: Sequence[int],
+        tokens: NewTokens,
+        export_type: ExportType = ExportType.fp32,
     ) -> None:
         self._model, self._base, self._tokenizer = loss_model.model, base, tokenizer
+        self._stop_ids, self._tokens, self._dtype = stop_ids, tokens, _TYPES.get(export_type)
         self._sharded = mesh.topology.sharded
         with loss_model.own_attention():
-            self._plain = empty_model(base, self._model.config)  # as the export's reader will build it
-        self._plain.generation_config = _generation(self._model, stop_ids, speak=mesh.is_main)
+            self._plain = empty_model(base, self._model.config)  # without any adapter
+        self._parameters = {name for name, _ in self._plain.named_parameters(remove_duplicate=False)}
+        self._stored = StoredTensors(base, weight_files(base) if mesh.is_main else [])
 
     def adapter(self, folder: Path | None) -> None:
         save_adapter(self._model, self._base, folder)
         if folder is not None:
-            self._plain.generation_config.save_pretrained(folder)
-            self._tokenizer.save_pretrained(folder)
+            self._write_tokenizer_and_stops(folder)
 
     def whole(self, folder: Path | None) -> None:
-        """fp32 weights, with any adapter merged into them."""
-        if folder is None and not self._sharded:
-            return
+        """With any adapter merged in."""
         if folder is None:
-            for _ in self._layers():
-                pass
+            for names in self._layers() if self._sharded else ():
+                self._gathered(names, {})
             return
-        self._plain.save_pretrained(folder, state_dict={})  # the configs, and any code of the model's own
-        self._tokenizer.save_pretrained(folder)
-        _write_weights(self._layers(), self._plain, folder, _SHARDED_FILE_BYTES if self._sharded else _FILE_BYTES)
+        side_files.copy_model_files(self._base, folder)
+        dtype = None if self._dtype is None else str(self._dtype).removeprefix("torch.")
+        side_files.patch_config(self._base, self._plain.config, dtype, folder)
+        self._write_tokenizer_and_stops(folder)
+        groups = self._from_scratch() if self._base.random_init else self._patched()
+        _write_weights(groups, folder, _SHARDED_FILE_BYTES if self._sharded else _FILE_BYTES)
 
-    def _layers(self) -> Iterator[dict[str, Tensor]]:
-        tensors, plain = plain_tensors(self._model), self._plain.state_dict(keep_vars=True)
-        copies = set(self._plain.all_tied_weights_keys)
-        for names in by_layer(name for name in plain if name not in copies):
-            yield {name: merged(self._model, tensors, name).cpu() for name in names}
+    def advise(self) -> None:
+        types = [self._stored.dtype(name) for name in self._stored.names]
+        if self._dtype is torch.float32 and types.count(torch.float32) < len(types) / 2:
+            say("The export is in fp32, and its base is not. To halve its size, add export.dtype=base.")
+
+    def _write_tokenizer_and_stops(self, folder: Path) -> None:
+        side_files.write_tokenizer(self._base, self._tokenizer, folder)
+        side_files.write_generation_config(self._base, self._model.generation_config, self._stop_ids, folder)
+
+    def _layers(self) -> list[list[str]]:
+        return by_layer(self._plain.state_dict())
+
+    def _gathered(self, names: Sequence[str], originals: Tensors) -> Tensors:
+        """Under the model's own names. Tied tensors are gathered once."""
+        tensors, ties, found = plain_tensors(self._model), self._plain.all_tied_weights_keys, Tensors()
+        for name in sorted(names, key=lambda name: name in ties):
+            if ties.get(name) in found:
+                found[name] = found[ties[name]]
+            else:
+                found[name] = merged(self._model, tensors, name, originals.get(name)).cpu()
+        return found
+
+    def _patched(self) -> Iterator[Tensors]:
+        stored, homes = self._stored, stored_names(self._plain, self._stored.names)
+        by_target: dict[str, list[str]] = {}
+        for name, home in homes.items():
+            by_target.setdefault(home.target, []).append(name)
+        for layer in self._layers():
+            names = [name for target in layer for name in by_target.get(target, ())]
+            new = self._as_in_base(self._gathered(layer, self._originals(names)), {name: homes[name] for name in names})
+            yield {name: self._cast(name, new[name], stored.dtype(name), homes[name].target) for name in names}
+
+        # What the base's own config would load, and the overridden one does not, is no longer part of the model.
+        whole = replace(self._base, config={})
+        cut = stored_names(empty_model(whole, load_config(whole)), stored.names) if self._base.config else {}
+        for name in stored.names:
+            if name not in homes and name not in cut:
+                yield {name: stored[name].bfloat16() if stored.is_quantized(name) else stored[name]}
+
+    def _originals(self, names: Sequence[str]) -> Tensors:
+        """The base's own values of frozen weights that the run held rounded to bf16."""
+        stored, held = self._stored, {parameter.dtype for parameter in self._model.parameters()}
+        if torch.bfloat16 not in held or all(stored.is_bf16(name) for name in names):
+            return {}
+        found, tables = read_layer(self._reader, stored, names), ModelTraits(self._plain).token_tables
+        return {name: self._tokens.grown(tensor) if name in tables else tensor for name, tensor in found.items()}
+
+    @functools.cached_property
+    def _reader(self) -> PreTrainedModel:
+        return empty_model(self._base, load_config(self._base))
+
+    def _as_in_base(self, layer: Tensors, homes: dict[str, StoredName]) -> Tensors:
+        """transformers splits or transposes some tensors back, but not always under the names that the base has."""
+        found = {name: layer[home.target] for name, home in homes.items() if home.pattern is None}
+        if len(found) == len(homes):
+            return found
+        split = as_stored(self._plain, dict(layer))
+        by_home = {home: split[name] for name, home in stored_names(self._plain, split).items()}
+        for name, home in homes.items():
+            if name not in found:
+                shape = self._stored.shape(name)
+                choices = (split.get(name), by_home.get(home), layer[home.target])
+                fitting = next((tensor for tensor in choices if tensor is not None and tensor.shape == shape), None)
+                if fitting is None:
+                    raise UserError(f"transformers cannot convert {home.target} back to the base's {name}.")
+                found[name] = fitting
+        return found
+
+    def _from_scratch(self) -> Iterator[Tensors]:
+        ties = self._plain.all_tied_weights_keys
+        for layer in self._layers():
+            tensors = {name: t for name, t in self._gathered(layer, {}).items() if name not in ties}
+            cast = {name: self._cast(name, t, t.dtype, name) for name, t in tensors.items()}
+            yield as_stored(self._plain, cast)
+        if Architecture(self._plain.config).is_wrapper:
+            whole = random_model(self._base, self._plain.config)
+            own = self._plain.state_dict().keys() | whole.all_tied_weights_keys.keys()
+            yield as_stored(whole, {name: t for name, t in whole.state_dict().items() if name not in own})
+
+    def _cast(self, name: str, tensor: Tensor, in_base: torch.dtype | None, target: str) -> Tensor:
+        """A buffer is not trained, so it is never rounded."""
+        if not tensor.is_floating_point():
+            return tensor
+        keeps_type = self._dtype is None or (target not in self._parameters and self._dtype is not torch.float32)
+        cast = tensor.to((in_base if keeps_type else self._dtype) or tensor.dtype)
+        if cast.dtype is torch.float16 and (cast.isinf() & tensor.isfinite()).any():
+            raise UserError(f"{name} is too large for fp16. Run the same command with export.dtype=bf16.")
+        return cast
 
 
-def _write_weights(layers: Iterator[dict[str, Tensor]], plain: PreTrainedModel, folder: Path, limit: int) -> None:
+def _write_weights(groups: Iterable[Tensors], folder: Path, limit: int) -> None:
     files: list[list[str]] = []
-    pending: dict[str, Tensor] = {}
-    total = 0
+    pending: Tensors = {}
+    memories: set[int] = set()
+    total = written = 0
 
     def close() -> None:
         save_file(pending, folder / f"{len(files)}.part", {"format": "pt"})
         files.append(list(pending))
         pending.clear()
+        memories.clear()
 
-    for layer in layers:
-        # Under the names and shapes that the model's own files have, which inference engines expect.
-        pending |= {name: tensor.contiguous() for name, tensor in as_stored(plain, layer).items()}
-        total += sum(tensor.nbytes for tensor in layer.values())
-        del layer
-        if sum(tensor.nbytes for tensor in pending.values()) >= limit:
+    for group in groups:
+        for name in list(group):
+            tensor = group.pop(name).contiguous()
+            # safetensors refuses tensors that overlap, as tied ones do.
+            pending[name] = tensor.clone() if tensor.data_ptr() in memories else tensor
+            memories.add(tensor.data_ptr())
+            total += tensor.nbytes
+        if total - written >= limit:
             close()
+            written = total
     if pending:
         close()
 
@@ -92,17 +197,3 @@ def _write_weights(layers: Iterator[dict[str, Tensor]], plain: PreTrainedModel, 
     if len(files) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": homes}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
-
-
-def _generation(model: PreTrainedModel, stop_ids: Sequence[int], speak: bool) -> GenerationConfig:
-    generation = deepcopy(model.generation_config)
-    generation.eos_token_id = list(dict.fromkeys([*stop_ids, *as_ids(generation.eos_token_id)])) or None
-    mark_as_own_file(generation)
-    try:
-        generation.validate(strict=True)
-    except ValueError:  # transformers loads such a config, and then refuses to save it
-        if speak:
-            warn("The base model's generation settings contradict each other. The export keeps only its token ids.")
-        ids = {name: getattr(generation, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-        return GenerationConfig(**{name: value for name, value in ids.items() if value != -1})
-    return generation

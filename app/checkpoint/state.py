@@ -3,6 +3,7 @@
 import copy
 import pickle
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -52,11 +53,11 @@ class TrainState:
     def restore(self, folder: Path, seed: int) -> None:
         """`seed` is for ranks that are not those which saved."""
         mesh, optimizer = self._mesh, self._optimizer
-        saved = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+        saved = _saved_names(folder)
         get_optimizer_state_dict(self._model, optimizer)  # has the optimizer create its state, to load into
         with_state = {name.split("/")[1] for name in saved if name.startswith("optimizer/")}
         for name, parameter in self._trained().items():
-            if name not in with_state:  # it never had a gradient
+            if name not in with_state and _in_text_model(name) not in with_state:  # it never had a gradient
                 optimizer.state.pop(parameter, None)
 
         contents: dict[str, Any] = self.weights() | self._optimizer_state()
@@ -87,7 +88,9 @@ class TrainState:
 
     def require_finite(self, contents: dict[str, Any], step: int) -> None:
         """A finite gradient can still overflow a weight or the optimizer's state."""
-        tensors = (value for value in contents.values() if isinstance(value, Tensor) and value.is_floating_point())
+        buffers = {f"model/{name}" for name, _ in self._model.named_buffers()}  # which may be limits, and infinite
+        values = (value for name, value in contents.items() if name not in buffers)
+        tensors = (value for value in values if isinstance(value, Tensor) and value.is_floating_point())
         local = (tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in tensors)
         device = self._mesh.device
         extremes = [bound.to(device, torch.float32) for tensor in local if tensor.numel() for bound in tensor.aminmax()]
@@ -118,5 +121,18 @@ class TrainState:
 
 
 def _load(contents: dict[str, Any], folder: Path) -> None:
+    saved = _saved_names(folder)
+    names = {name: name if name in saved else _in_text_model(name) for name in contents}
+    wanted = {names[name]: value for name, value in contents.items()}
     with explained(f"load {folder}"):
-        dcp.load(contents, checkpoint_id=folder, no_dist=True)
+        dcp.load(wanted, checkpoint_id=folder, no_dist=True)
+    contents.update({name: wanted[names[name]] for name in contents})
+
+
+def _saved_names(folder: Path) -> Collection[str]:
+    return dcp.FileSystemReader(folder).read_metadata().state_dict_metadata.keys()
+
+
+def _in_text_model(name: str) -> str:
+    """The first release trained some wrappers, such as Qwen3.5, as their text model, whose names are shorter."""
+    return name.replace("language_model.", "", 1)

@@ -35,3 +35,10 @@ def varlen_backward(
     no_dropout = torch.zeros(2, dtype=torch.uint64, device=grad.device)
     causal = window == (-1, 0)
     return torch.ops.torch_attn._varlen_attn_backward(grad, *saved, *offsets, causal, no_dropout, scale, list(window))
+
+
+def efficient_varlen(query: Tensor, key: Tensor, value: Tensor, offsets: Offsets, scale: float, causal: bool) -> Tensor:
+    """SDPA's memory-efficient kernel, as torch calls it for jagged tensors. Autograd can differentiate it."""
+    mask = 2 if causal else 0  # 2 aligns the diagonal to the bottom right
+    batched = (tensor.contiguous()[None] for tensor in (query, key, value))
+    return torch.ops.aten._efficient_attention_forward(*batched, None, *offsets, 0.0, mask, True, scale=scale)[0][0]

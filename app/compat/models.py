@@ -1,7 +1,8 @@
 """What building, reading and writing a model needs of transformers' private names."""
 
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,10 @@ def decoder_layer_classes(model: PreTrainedModel) -> Collection[str]:
 
 def attention_implementation(model: PreTrainedModel) -> str:
     return model.config._attn_implementation
+
+
+def can_replace_attention(model: PreTrainedModel) -> bool:
+    return model._can_set_attn_implementation()
 
 
 def find_file(model: str, name: str, revision: str | None, required: bool) -> str | None:
@@ -38,6 +43,55 @@ def as_stored(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, T
     return revert_weight_conversion(model, tensors)
 
 
-def mark_as_own_file(generation: Any) -> None:
-    """Otherwise transformers would derive this generation config from config.json again when it loads it."""
-    generation._from_model_config = False
+class StoredName(NamedTuple):
+    """What becomes of one of a checkpoint's tensors as it is loaded."""
+
+    target: str
+    """The model's tensor that it goes into, or the first of several."""
+    pattern: str | None
+    """Of the conversion, such as fusing experts. None if it is only renamed."""
+    number: int
+    """Among the tensors with the same target and pattern."""
+
+
+def stored_names(model: PreTrainedModel, names: Iterable[str]) -> dict[str, StoredName]:
+    """Of those that the model loads."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+    mapping, state = get_model_conversion_mapping(model), model.state_dict()
+    steps = [[step for step in mapping if isinstance(step, kind)] for kind in (WeightRenaming, WeightConverter)]
+    found, counts = {}, Counter[tuple[str, str | None]]()
+    for name in sorted(names, key=dot_natural_key):
+        target, pattern = rename_source_key(name, *steps, model.base_model_prefix, state)
+        if target not in state and name in state:
+            target, pattern = name, None
+        if target in state:
+            found[name] = StoredName(target, pattern, counts[target, pattern])
+            counts[target, pattern] += 1
+    return found
+
+
+def surviving_names(model: PreTrainedModel, names: Iterable[str]) -> dict[str, str]:
+    """For each of an adapter's tensors, the name to save it under. One that has none is left out.
+
+    peft applies the renamings that are meant for a checkpoint's tensors to an adapter's too, which spoils some.
+    """
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    forward = [step for step in get_model_conversion_mapping(model, add_legacy=False) if type(step) is WeightRenaming]
+    backward = [step.reverse_transform() for step in reversed(forward)]
+
+    def choices(name: str) -> Iterator[str]:
+        yield name
+        yield rename_source_key(name, backward, [])[0]
+        parts = name.split(".")
+        yield from (".".join(parts[:at] + parts[at + 1 :]) for at in range(len(parts)))
+
+    def loads_as(choice: str, name: str) -> bool:
+        renamed = rename_source_key(choice, forward, [])[0]
+        return renamed == name or (choice == name and name.endswith(renamed))  # peft never takes a prefix away
+
+    found = {name: next((choice for choice in choices(name) if loads_as(choice, name)), None) for name in names}
+    return {name: choice for name, choice in found.items() if choice is not None}

@@ -8,6 +8,7 @@ from app.config.schema import (
     CheckpointConfig,
     CollatorConfig,
     Config,
+    ExportConfig,
     LoraConfig,
     ModelConfig,
     ObjectiveConfig,
@@ -49,6 +50,7 @@ class ResolvedConfig:
     objective: ObjectiveConfig
     optimizer: OptimizerConfig
     checkpoint: CheckpointConfig
+    export: ExportConfig
     eval_every: int | None
     show_answers: int
     given: Config
@@ -86,6 +88,7 @@ def resolve(config: Config, hardware: Hardware | None = None) -> ResolvedConfig:
         objective=config.objective,
         optimizer=config.optimizer,
         checkpoint=config.checkpoint,
+        export=config.export,
         eval_every=train.eval_every,
         show_answers=train.show_answers,
         given=config,

@@ -77,6 +77,13 @@ class Objective(StrEnum):
     semi_causal = "semi_causal"
 
 
+class ExportType(StrEnum):
+    fp32 = "fp32"
+    bf16 = "bf16"
+    fp16 = "fp16"
+    base = "base"
+
+
 class Logger(StrEnum):
     local = "local"
     wandb = "wandb"
@@ -95,7 +102,7 @@ class ModelConfig:
     trust_remote_code: bool = False
     random_init: bool = False
     config: dict[str, Any] = field(default_factory=dict)
-    head: Head = Head.chunked
+    head: Head | None = None
     add_tokens: list[str] | None = None
 
 
@@ -209,6 +216,7 @@ class CollatorConfig:
     pad_to_multiple: int = 1
     _target_: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
+    fallback: bool = False
 
     @property
     def budget(self) -> int:
@@ -310,6 +318,11 @@ class PrepareConfig:
 
 
 @dataclass
+class ExportConfig:
+    dtype: ExportType = ExportType.fp32
+
+
+@dataclass
 class Config:
     version: int = CONFIG_VERSION
     output_dir: str = "${hydra:runtime.output_dir}"
@@ -325,3 +338,4 @@ class Config:
     logger: LoggerConfig = field(default_factory=LoggerConfig)
     preview: PreviewConfig = field(default_factory=PreviewConfig)
     prepare: PrepareConfig = field(default_factory=PrepareConfig)
+    export: ExportConfig = field(default_factory=ExportConfig)

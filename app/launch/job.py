@@ -10,6 +10,7 @@ from app.arithmetic import round_up
 from app.batching.batcher import Batcher
 from app.batching.prefix_tree import added_lengths
 from app.checkpoint.fingerprint import RunFingerprint, fingerprint_run
+from app.checkpoint.side_files import fetch_side_files
 from app.config import Layout
 from app.config.batches import BatchSettings
 from app.config.resolved import ResolvedConfig
@@ -19,11 +20,11 @@ from app.data.dataset import Data
 from app.launch.data import load_data
 from app.messages import UserError, say, warn
 from app.model.build import model_shape, why_loaded_whole
-from app.model.loading import generation_stop_ids, load_config, load_tokenizer
-from app.model.support import require_embeddings, require_positions, require_supported
+from app.model.loading import empty_model, generation_stop_ids, load_config, load_tokenizer
+from app.model.stored import quantization, weight_files
+from app.model.support import require_embeddings, require_language_model, require_positions, require_supported
 from app.model.traits import ModelTraits
 from app.model.vocabulary import NewTokens
-from app.model.weights import weight_files
 from app.objectives import build_objective
 from app.training.build import forward_options
 from app.training.job import Job
@@ -55,7 +56,10 @@ def prepare_job(config: ResolvedConfig) -> Job:
 
 
 def check_model(config: ResolvedConfig, model_config: PreTrainedConfig, longest: int) -> None:
-    require_supported(model_config, config.model.base, forward_options(config, build_objective(config.objective)))
+    base, objective = config.model.base, build_objective(config.objective)
+    require_language_model(model_config, base)
+    options = forward_options(config, objective)
+    require_supported(empty_model(base, model_config), base, options, longest, objective.bidirectional)
     require_positions(model_config, longest, config.given.collator, config.topology.cp)
 
 
@@ -63,6 +67,9 @@ def fingerprint_job(job: Job) -> RunFingerprint:
     """Downloads the weights, so that the ranks do not each have to."""
     config, base = job.config, job.config.model.base
     files = weight_files(base)
+    fetch_side_files(base)
+    if quantized := quantization(base):
+        say(f"{base.name_or_path} is in {quantized.name}. It is dequantized as it is read, and exported unquantized.")
     if config.topology.sharded and (reason := why_loaded_whole(base, load_config(base), files)):
         warn(f"Each rank first builds the whole model in host memory, because {reason}.")
     return fingerprint_run(config, job.tokenizer, job.data, files, job.tokens.trained_beside(config.model.lora))
@@ -112,7 +119,13 @@ def _describe_adapter(job: Job) -> None:
     say(f"LoRA trains {trained:,} parameters beside {frozen:,} frozen ones.")
     if ModelTraits(model).has_fused_experts:
         warn("The model's experts are fused tensors, not linear layers, so they get no adapter and stay frozen.")
+    if job.config.model.base.config:
+        warn(
+            "The adapter does not hold the settings of model.config, so on the plain base it gives other results. "
+            "Use the merged model (lora.merge=true), or load the base with the same settings."
+        )
     if rows := job.tokens.trained_beside(job.config.model.lora):
         say(f"It also trains the embeddings of {' '.join(job.tokenizer.convert_ids_to_tokens(list(rows)))}")
+        warn("vLLM does not load an adapter that has trained token rows. Serve the merged model (lora.merge=true).")
     elif job.tokens.untrained:
         warn("The template's tokens are new to the model. With lora.train_tokens=false, it may never learn to stop.")

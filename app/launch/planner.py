@@ -17,7 +17,7 @@ from app.config.execution import CHECKPOINTING, COMPILE, MAX_TOKENS, Execution, 
 from app.data.stream import Stream
 from app.launch.devices import Device
 from app.launch.footprint import Footprint, RankLoad
-from app.messages import say, warn
+from app.messages import UserError, first_line, say, warn
 from app.model.build import model_shape
 from app.model.costs import estimate_costs
 from app.model.traits import Architecture, ModelTraits
@@ -38,6 +38,21 @@ _COMPILE_SECONDS = 60  # a guess
 
 def plan_execution(job: Job, device: Device, batches: BatchSettings, steps: int) -> Execution:
     """Needs no weights. Says what was chosen, and warns if the budget loses the prefix sharing."""
+    try:
+        return _plan(job, device, batches, steps)
+    except UserError:
+        raise
+    except Exception as error:  # an estimate is not worth a run, and a new family may upset it in any way
+        plain, problem = job.config.execution, f"{type(error).__name__}: {first_line(error)}"
+        if MAX_TOKENS in plain.open_keys:
+            budget = max(plain.memory.max_tokens, job.data.longest)
+            plain = replace(plain, memory=replace(plain.memory, max_tokens=budget))
+        chosen = " ".join(plain.overrides()) or "the given settings"
+        warn(f"Could not estimate this model's memory ({problem}). Going on with {chosen}.")
+        return plain
+
+
+def _plan(job: Job, device: Device, batches: BatchSettings, steps: int) -> Execution:
     planner = _Planner(job, device, batches, steps)
     options = planner.options()
     fitting = [option for option in options if planner.fits(option)]

@@ -20,6 +20,7 @@ from app.config.topology import Hardware
 from app.launch.cluster import ClusterEnv, locate
 from app.launch.devices import Device, find_device, find_hardware
 from app.launch.dry_run import dry_run
+from app.launch.fitting import fitted
 from app.launch.job import fingerprint_job, prepare_job
 from app.launch.launcher import launch
 from app.launch.planner import plan_execution
@@ -34,7 +35,7 @@ from app.training.rank import be_rank
 def run_job(config: Config, sweep: SweepJob | None = None) -> Outputs | None:
     """Returns the run's folder. That is None after a dry run, and in every process but the one that leads the run."""
     if config.train.dry_run:
-        job = prepare_job(resolve(config, find_hardware(config.parallel.machines or 1)))
+        job = prepare_job(resolve(fitted(config), find_hardware(config.parallel.machines or 1)))
         dry_run(job, find_device(config.train, job.config.topology.ranks_per_node))
         return None
     cluster = locate(config.parallel, os.environ)
@@ -46,10 +47,11 @@ def run_job(config: Config, sweep: SweepJob | None = None) -> Outputs | None:
 
     with ExitStack() as stack:
         with _muted(bool(cluster.local_rank)):
-            resolved = resolve(config, _hardware(cluster))
+            resolved = resolve(config, hardware := _hardware(cluster))  # a mistake here needs no model to be found
             if cluster.leads:
                 outputs.require_own(config)
                 stack.enter_context(outputs.claimed())
+            resolved = resolve(fitted(config), hardware)
             job = prepare_job(replace(resolved, data=pinned(resolved.data, outputs)))
             fingerprint = fingerprint_job(job)
         start = None

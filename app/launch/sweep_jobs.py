@@ -26,6 +26,13 @@ _OPERATIONAL = (
     *("train.compile", "train.activation_checkpointing", "train.device_memory", "train.eval_every"),
     *("train.show_answers", "dataset.skip_bad_records", "dataset.skip_missing_shards"),
 )
+_LEFT_OPEN = {
+    "train.precision": "auto",
+    "parallel.dp": None,
+    "collator.max_tokens": None,
+    "collator.fallback": True,
+    "model.head": None,
+}
 _LENGTHS = ("train.max_steps", "train.epochs")
 
 
@@ -113,7 +120,7 @@ def _from_saved_config(folder: Path, new: JobSettings) -> JobSettings:
     """A release before the job file saved only its config, with the values that it had chosen filled in."""
     saved = typed(Config, OmegaConf.to_container(OmegaConf.load(folder / "config.yaml"), resolve=True))
     values = JobSettings.of(saved, ()).values
-    for key, unset in (("train.precision", "auto"), ("parallel.dp", None), ("collator.max_tokens", None)):
+    for key, unset in _LEFT_OPEN.items():
         if new.values[key] == unset:
             values[key] = unset
     return JobSettings(values, ())

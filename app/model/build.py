@@ -17,9 +17,10 @@ from app.config import ModelConfig
 from app.config.resolved import ModelSpec
 from app.model.loading import empty_model, generation_config, load_config, load_model
 from app.model.lora import add_adapter, initial_adapter, token_rows
-from app.model.traits import ModelTraits
+from app.model.stored import quantization, weight_files
+from app.model.traits import Architecture, ModelTraits
 from app.model.vocabulary import NewTokens
-from app.model.weights import Weights, read_weights, weight_files
+from app.model.weights import Weights, read_weights
 
 
 class PendingModel(NamedTuple):
@@ -31,8 +32,10 @@ class PendingModel(NamedTuple):
 def base_model(spec: ModelSpec, tokens: NewTokens, sharded: bool) -> PendingModel:
     """On the meta device, unless one rank will hold all of it in fp32 anyway or it cannot be read in parts."""
     base, config = spec.base, load_config(spec.base)
-    files = weight_files(base) if sharded or spec.lora else []
-    if files and not why_loaded_whole(base, config, files):
+    # Read in parts, a wrapper's towers are never loaded. Only that reader dequantizes.
+    quantized = quantization(base) is not None
+    files = weight_files(base) if sharded or spec.lora or quantized or Architecture(config).is_wrapper else []
+    if quantized or (files and not why_loaded_whole(base, config, files)):
         model = empty_model(base, config)
         model.generation_config = generation_config(base) or model.generation_config
         return PendingModel(model, read_weights(base, config, files))
@@ -80,7 +83,6 @@ def why_loaded_whole(base: ModelConfig, config: PreTrainedConfig, files: list[Pa
     reasons = {
         "its weights are initialised at random": base.random_init,
         "its weights are not in safetensors files": not files or files[0].suffix != ".safetensors",
-        "its weights are quantized": getattr(config, "quantization_config", None) is not None,
         "it uses custom code": not type(config).__module__.startswith("transformers."),
     }
     return next((reason for reason, applies in reasons.items() if applies), None)

@@ -8,6 +8,9 @@ from app.model.traits import Architecture
 
 def estimate_costs(config: PreTrainedConfig) -> Costs:
     """Assumes a gated MLP."""
-    sizes = Architecture(config).sizes
+    try:
+        sizes = Architecture(config).sizes
+    except Exception:  # the ranks are then balanced by their tokens alone, and the planner has said why
+        return Costs()
     layer = sizes.hidden * (2 * (sizes.queries + sizes.keys) + 3 * sizes.inner)
     return Costs(per_key=2 * sizes.queries / layer, per_target=sizes.hidden * sizes.vocabulary / (layer * sizes.layers))

@@ -1,9 +1,8 @@
 """The module that the ranks wrap: a causal LM from a micro-batch to its loss."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -12,13 +11,14 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from app.batching.microbatch import MicroBatch
-from app.compat.models import attention_implementation
+from app.compat.models import attention_implementation, can_replace_attention
 from app.model.head import ChunkedHead, LogitTransform
 from app.model.layers import LayerRunner
-from app.model.mixers.attention.function import PLANNED, Observed, PlanContext
-from app.model.mixers.attention.shared_keys import AllToAll
+from app.model.mixers.attention.function import PLANNED
+from app.model.mixers.context import AllToAll, MixerContext, Observed, following
+from app.model.mixers.hooks import install_hooks
 from app.model.moe import summed_aux_loss
-from app.model.precision import autocast
+from app.model.precision import Fp32Pass, autocast
 from app.model.traits import Architecture, ModelTraits
 
 Reduction = Literal["sum", "none"]
@@ -31,6 +31,10 @@ class ForwardOptions:
     chunked_head: bool
     left_padded: bool = False
     aux_loss: bool = False
+    may_switch_head: bool = False
+    """Whether the start-up check may take the model's own head, if only that agrees with the model."""
+    may_switch_attention: bool = False
+    """Likewise for the model's own attention, over padded rows."""
 
 
 class Losses(NamedTuple):
@@ -54,11 +58,14 @@ class ModelWithLoss(nn.Module):
         self.observed = Observed()
         self._all_to_all = all_to_all
         self._traits, self._architecture = ModelTraits(model), Architecture(model.config)
+        self._backbone = (self._traits.backbone,)  # in a tuple, so that it is not a submodule twice
         self._transform = LogitTransform(self._architecture.logit_scale, self._architecture.logit_softcap)
-        self._own_attention = attention_implementation(model)
-        self._takes_positions = "position_ids" in inspect.signature(model.forward).parameters
+        self._own_attention = attention_implementation(self._backbone[0])
+        self._takes_positions = self._traits.takes_positions
+        self.in_fp32 = Fp32Pass(model, self._traits.decoder_layers)
         if options.planned_attention:
-            model.set_attn_implementation(PLANNED)
+            install_hooks(model)
+            self._set_attention(PLANNED)
 
     def forward(self, *batches: MicroBatch, reduction: Reduction = "sum") -> Losses:
         """With no reduction, the targets' losses come batch by batch."""
@@ -70,15 +77,13 @@ class ModelWithLoss(nn.Module):
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
         if options.aux_loss:
             inputs["output_router_logits"] = True
-        if options.planned_attention:
-            inputs["spanloom"] = PlanContext(batch.plan, self._all_to_all, self.observed)
-        elif options.left_padded or batch.input_ids.shape[1] > self._architecture.safe_width:
+        if not options.planned_attention:
+            if not options.left_padded and batch.input_ids.shape[1] <= self._architecture.safe_width:
+                # No token sees the padding after it, and without a mask SDPA can use FlashAttention. The positions
+                # stay out too: transformers would take the padding's zeros for packed samples, and build a mask.
+                return inputs
             # A row of nothing but padding attends to it, since a softmax over no keys is not a number.
             inputs["attention_mask"] = (~batch.padding_mask | batch.padding_mask.all(1, keepdim=True)).long()
-        else:
-            # No token sees the padding after it, and without a mask SDPA can use FlashAttention. The positions
-            # stay out too: transformers would take the padding's zeros for packed samples, and build a mask.
-            return inputs
         if self._takes_positions:
             inputs["position_ids"] = batch.position_ids
         return inputs
@@ -86,9 +91,10 @@ class ModelWithLoss(nn.Module):
     def _losses(self, batch: MicroBatch, reduction: Reduction) -> Losses:
         inputs, traits = self._inputs(batch), self._traits
         positions, tokens = batch.targets.positions, batch.targets.tokens
-        with self._autocast():
+        context = MixerContext(batch, self._all_to_all, self.observed) if self.options.planned_attention else None
+        with self._autocast(), self.in_fp32.outside_layers(), following(context):
             if self.options.chunked_head:
-                outputs = traits.backbone(**inputs)
+                outputs = self._backbone[0](**inputs)
                 hidden = outputs[0].flatten(0, 1).index_select(0, positions)
                 head = ChunkedHead(self._transform, compiled=self.layers.compile and torch.is_grad_enabled())
                 cross_entropy = head.token_losses if reduction == "none" else head.summed_loss
@@ -104,7 +110,7 @@ class ModelWithLoss(nn.Module):
     @torch.no_grad()
     def stock_losses(self, input_ids: Tensor) -> Tensor:
         """The loss of each token after the first, from the model's own forward pass on one document."""
-        with self.own_attention(), self._autocast():
+        with self.own_attention(), self._autocast(), self.in_fp32.outside_layers():
             logits = self.model(input_ids=input_ids[None], use_cache=False).logits[0, :-1]
         return F.cross_entropy(logits.float(), input_ids[1:], reduction="none")
 
@@ -120,13 +126,23 @@ class ModelWithLoss(nn.Module):
 
     @contextmanager
     def own_attention(self) -> Iterator[None]:
-        current = attention_implementation(self.model)
-        self.model.set_attn_implementation(self._own_attention)
+        current = attention_implementation(self._backbone[0])
+        self._set_attention(self._own_attention)
         try:
             yield
         finally:
-            self.model.set_attn_implementation(current)
+            self._set_attention(current)
+
+    def keep_own_attention(self) -> None:
+        """From here on, the micro-batches must be padded rows."""
+        self.options = replace(self.options, planned_attention=False)
+        self._set_attention(self._own_attention)
+
+    def _set_attention(self, name: str) -> None:
+        backbone: Any = self._backbone[0]
+        if can_replace_attention(backbone) and attention_implementation(backbone) != name:
+            (backbone if self._architecture.is_wrapper else self.model).set_attn_implementation(name)
 
     def _autocast(self) -> AbstractContextManager[object]:
         """The weights are bf16 already. This is for models that mix an fp32 buffer into their activations."""
-        return autocast(self.model.device, self.bf16)
+        return autocast(self.model.device, self.bf16 and not self.in_fp32.active)

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from app.messages import UserError
+from app.model.mixers.context import current, following
 from app.model.traits import ModelTraits
 
 
@@ -40,7 +41,12 @@ class LayerRunner:
         def run(*args: Any, **kwargs: Any) -> Any:
             if not torch.is_grad_enabled():  # compiling again for evaluation would cost more than it saves
                 return forward(*args, **kwargs)
-            layer = functools.partial(compiled() if self.compile else forward, **kwargs)
+            context = current()
+
+            def layer(*inputs: Any) -> Any:
+                with following(context):  # again, when the backward pass recomputes the layer
+                    return (compiled() if self.compile else forward)(*inputs, **kwargs)
+
             return checkpoint(layer, *args, use_reentrant=False) if self.recompute else layer(*args)
 
         return run

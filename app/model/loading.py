@@ -6,6 +6,7 @@ import itertools
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,27 +28,47 @@ from app.compat.models import find_file
 from app.config import ModelConfig
 from app.messages import UserError, first_line
 from app.model.files import TOKENIZER_FILES, require_intact
+from app.model.quantized import Quantization
 from app.model.traits import Architecture
+from app.model.wrappers import auto_class, without_towers
 
 
 def load_config(model: ModelConfig) -> PreTrainedConfig:
+    """With `model.config` applied. A quantized checkpoint's is that of the dequantized model."""
     with fetching(model.name_or_path, "config", "model.name_or_path") as location:
         require_intact([Path(location, "config.json")])
         config = AutoConfig.from_pretrained(location, **_hub_options(model))
-    if not model.config:
-        return config
-    for key in model.config:
-        if not hasattr(config, key):
-            raise UserError(f"model.config.{key} is not a setting of {type(config).__name__}. Remove it.")
-    # Built anew, so that settings derived from these (a list of layer types, say) follow them.
+    if model.config:
+        # Built anew, so that settings derived from these (a list of layer types, say) follow them.
+        try:
+            config = type(config).from_dict(_overridden(config, saved_config(model), model.config))
+        except (ValueError, TypeError, StrictDataclassError) as error:
+            raise UserError(f"model.config does not give a valid model: {' '.join(str(error).split())}") from None
+    for own in (config, config.get_text_config()):
+        if vars(own).pop("quantization_config", None) and not model.random_init:
+            Quantization.of(model.name_or_path, saved_config(model))  # refuses what cannot be dequantized
+    return config
+
+
+def overridden_config(model: ModelConfig) -> dict[str, Any]:
+    """config.json with `model.config` applied."""
     saved = saved_config(model)
-    changes = {config.attribute_map.get(key, key): value for key, value in model.config.items()}
-    if isinstance(layers := changes.get("num_hidden_layers"), int) and saved.get("layer_types"):
-        saved["layer_types"] = list(itertools.islice(itertools.cycle(saved["layer_types"]), layers))
-    try:
-        return type(config).from_dict(saved | changes)
-    except (ValueError, TypeError, StrictDataclassError) as error:
-        raise UserError(f"model.config does not give a valid model: {' '.join(str(error).split())}") from None
+    return _overridden(load_config(replace(model, config={})), saved, model.config) if model.config else saved
+
+
+def _overridden(config: PreTrainedConfig, saved: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """In a wrapper, a setting that only its language model has goes there."""
+    text = getattr(config, "text_config", None)
+    own = {key: value for key, value in changes.items() if key != "text_config" and hasattr(config, key)}
+    inner = {key: value for key, value in changes.items() if key not in own}
+    if inner and text is None:
+        raise UserError(f"model.config.{min(inner)} is not a setting of {type(config).__name__}. Remove it.")
+    own = {config.attribute_map.get(key, key): value for key, value in own.items()}
+    if inner:
+        own["text_config"] = _overridden(text, saved.get("text_config") or {}, inner.pop("text_config", {}) | inner)
+    if isinstance(layers := own.get("num_hidden_layers"), int) and saved.get("layer_types"):
+        own.setdefault("layer_types", list(itertools.islice(itertools.cycle(saved["layer_types"]), layers)))
+    return saved | own
 
 
 def saved_config(model: ModelConfig) -> dict[str, Any]:
@@ -112,11 +133,11 @@ def as_ids(ids: int | list[int] | None) -> list[int]:
 
 
 def load_model(model: ModelConfig, config: PreTrainedConfig) -> PreTrainedModel:
-    """All of the weights, in fp32 on the host. A random initialisation follows torch's global seed."""
+    """All of the language model's weights, in fp32 on the host. A random initialisation follows torch's global seed."""
     if model.random_init:
-        return AutoModelForCausalLM.from_config(copy.deepcopy(config), **_model_options(model, config))
+        return without_towers(random_model(model, config))
     with fetching(model.name_or_path, "weights", "model.name_or_path") as location:
-        loaded, report = AutoModelForCausalLM.from_pretrained(
+        loaded, report = _auto(config).from_pretrained(
             location,
             config=config,
             revision=model.revision,
@@ -124,16 +145,30 @@ def load_model(model: ModelConfig, config: PreTrainedConfig) -> PreTrainedModel:
             ignore_mismatched_sizes=True,  # reported below, with the fix
             **_model_options(model, config),
         )
-    require_weights(model, absent={*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
+    absent = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    require_weights(model, absent & without_towers(loaded).state_dict().keys())
     return loaded
 
 
-def empty_model(model: ModelConfig, config: PreTrainedConfig) -> PreTrainedModel:
+def random_model(model: ModelConfig, config: PreTrainedConfig) -> PreTrainedModel:
+    """With any towers."""
+    try:
+        return _auto(config).from_config(copy.deepcopy(config), **_model_options(model, config))
+    except (ImportError, AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
+        problem = " ".join(str(error).split())[:300]
+        raise UserError(f"transformers cannot build {model.name_or_path} from its config: {problem}") from None
+
+
+def empty_model(model: ModelConfig, config: PreTrainedConfig, towers: bool = False) -> PreTrainedModel:
     """fp32 parameters on the meta device. Buffers, which no file may hold, are real."""
     with init_empty_weights(include_buffers=False):
-        empty = AutoModelForCausalLM.from_config(copy.deepcopy(config), **_model_options(model, config))
+        empty = random_model(model, config)
     empty.tie_weights()  # on their way to the meta device, tied parameters came apart
-    return empty
+    return empty if towers else without_towers(empty)
+
+
+def _auto(config: PreTrainedConfig) -> Any:
+    return auto_class(config) or AutoModelForCausalLM
 
 
 def require_weights(model: ModelConfig, absent: Collection[str]) -> None:

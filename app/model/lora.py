@@ -12,12 +12,14 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from app.compat.models import surviving_names
 from app.config import LoraConfig, ModelConfig
-from app.messages import UserError
+from app.messages import UserError, first_line
+from app.model.loading import empty_model, load_config
 from app.model.traits import ModelTraits
 from app.model.weights import gathered
 
-_ADAPTER = "default"
+_ADAPTER, _PREFIX = "default", "base_model.model."
 _WRAPPED = re.compile(r"\.(token_adapter\.)?base_layer(?=\.)")
 
 
@@ -33,7 +35,7 @@ def add_adapter(model: PreTrainedModel, lora: LoraConfig, tokens: Sequence[int])
     import peft
 
     names, traits = {module: name for name, module in model.named_modules()}, ModelTraits(model)
-    tied = traits.embeddings.weight is traits.head.weight
+    tied = traits.embeddings.weight is getattr(traits.head, "weight", None)
     tables = [traits.embeddings] if tied else [traits.embeddings, traits.head]
     settings = peft.LoraConfig(
         task_type="CAUSAL_LM",
@@ -45,30 +47,52 @@ def add_adapter(model: PreTrainedModel, lora: LoraConfig, tokens: Sequence[int])
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it by itself
-        peft.inject_adapter_in_model(settings, model)
+        try:
+            peft.inject_adapter_in_model(settings, model)
+        except ValueError as error:
+            raise UserError(f"peft refuses the adapter: {first_line(error)} Set lora.targets.") from None
     for module in model.modules():
         if isinstance(module, peft.tuners.lora.LoraLayer):
             module.cast_input_dtype_enabled = False  # autocast would only cast the copy back
 
 
-def _targets(model: PreTrainedModel, wanted: Sequence[str] | None) -> str:
-    """A pattern of whole names. Given bare ones, peft may take them for an MoE's fused experts."""
+def _targets(model: PreTrainedModel, wanted: Sequence[str] | None) -> list[str]:
+    """Whole names. Given a pattern or a bare name, peft may take it for an MoE's fused experts."""
     traits = ModelTraits(model)
     if wanted is None:
-        if not traits.adaptable_layers:
+        if not (adaptable := _loadable(model, traits.adaptable_layers)):
             raise UserError(f"{type(model).__name__} has no layer that LoRA can adapt. Add lora.rank=null.")
-        any_layer_number = {re.sub(r"\b\d+\b", r"\\d+", re.escape(name)) for name in traits.adaptable_layers}
-        return "|".join(sorted(any_layer_number))
-
-    def ends_with(name: str, target: str) -> bool:
-        return f".{name}".endswith(f".{target}")
+        return adaptable
 
     linear = traits.linear_layers
     for target in wanted:
-        if not any(ends_with(name, target) for name in linear):
+        if not any(_ends_with(name, target) for name in linear):
             endings = sorted({name.rpartition(".")[2] for name in linear})
             raise UserError(f"lora.targets: the model has no linear layer {target}. It has {', '.join(endings)}.")
-    return "|".join(re.escape(name) for name in linear if any(ends_with(name, target) for target in wanted))
+    chosen = [name for name in linear if any(_ends_with(name, target) for target in wanted)]
+    if other := next((name for name in chosen if not traits.can_adapt(name)), None):
+        raise UserError(f"lora.targets: {other} is not a plain linear layer, so it cannot take an adapter.")
+    if other := min({*chosen} - {*_loadable(model, chosen)}, default=None):
+        raise UserError(f"lora.targets: peft could not load an adapter for {other}, since it renames that layer.")
+    return chosen
+
+
+def _loadable(model: PreTrainedModel, layers: Sequence[str]) -> list[str]:
+    saved = {f"{_PREFIX}{layer}.lora_A.weight": layer for layer in layers}
+    return [saved[name] for name in surviving_names(model, saved)]
+
+
+def _ends_with(name: str, target: str) -> bool:
+    return f".{name}".endswith(f".{target}")
+
+
+def _listed_targets(model: PreTrainedModel, whole: PreTrainedModel) -> list[str]:
+    """The last parts of the adapted layers' names, as servers expect, unless those would mean more in the base."""
+    adapted = {name for name, module in model.named_modules() if hasattr(module, "lora_A")}
+    endings = {name.rpartition(".")[2] for name in adapted}
+    names = [name for name, _ in (*whole.named_modules(), *whole.named_parameters())]
+    meant = {name for name in names if name.rpartition(".")[2] in endings}
+    return sorted(endings if meant == adapted else adapted)
 
 
 def plain_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -97,12 +121,15 @@ def token_rows(model: nn.Module, name: str) -> TokenRows | None:
 
 
 @torch.no_grad()
-def merged(model: nn.Module, tensors: dict[str, Tensor], name: str) -> Tensor:
+def merged(model: nn.Module, tensors: dict[str, Tensor], name: str, original: Tensor | None = None) -> Tensor:
     """The whole of one of the base model's tensors, with any adapter's change in it. Every rank must ask.
 
     peft's own `merge` would change the model, and in its frozen weights' type, so only the change is taken from it.
+    `original` is the base's own value, for a frozen tensor that the model holds rounded.
     """
     whole, (module, _, kind) = gathered(tensors[name]), name.rpartition(".")
+    if original is not None and original.shape == whole.shape and not tensors[name].requires_grad:
+        whole = original.to(whole.device)
     if whole.is_floating_point():
         whole = whole.float()
     layer: Any = model.get_submodule(module)
@@ -121,9 +148,15 @@ def save_adapter(model: PreTrainedModel, base: ModelConfig, folder: Path | None)
     if folder is None:
         return
     saved = peft.get_peft_model_state_dict(model, state, save_embedding_layers=False)
-    tensors = {f"base_model.model.{name}": tensor.clone() for name, tensor in saved.items()}
-    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+    tensors = {_PREFIX + name: tensor.clone() for name, tensor in saved.items()}
+    names = surviving_names(model, tensors)
+    save_file(
+        {names.get(name, name): tensor for name, tensor in tensors.items()},
+        folder / "adapter_model.safetensors",
+        {"format": "pt"},
+    )
     settings, location = copy(model.peft_config[_ADAPTER]), Path(base.name_or_path).expanduser()
     settings.base_model_name_or_path = str(location.absolute()) if location.exists() else base.name_or_path
     settings.revision, settings.inference_mode = base.revision, True
+    settings.target_modules = _listed_targets(model, empty_model(base, load_config(base), towers=True))
     settings.save_pretrained(str(folder))

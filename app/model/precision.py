@@ -1,8 +1,8 @@
 """Mixed precision: the model computes on bf16 working weights, over fp32 master weights and fp32 gradient sums."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 from torch import nn
@@ -64,3 +64,57 @@ class WorkingWeights:
         else:
             master.grad += gradient
         self._on_gradient(master)
+
+
+class Fp32Pass:
+    """Lets a bf16 model compute in fp32 for the start-up check, which could not otherwise tell a fault from rounding.
+
+    The weights are widened a layer at a time, after FSDP has gathered them.
+    """
+
+    def __init__(self, model: nn.Module, layers: Sequence[nn.Module]) -> None:
+        self.active = False
+        self._model, self._layers = model, layers
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for layer in self._layers:
+                own = hooks.enter_context(ExitStack())
+                widen = functools.partial(_widen_layer, own)
+                hooks.enter_context(layer.register_forward_pre_hook(widen))
+                hooks.enter_context(layer.register_forward_hook(functools.partial(_restore_layer, own), prepend=True))
+            self.active = True
+            try:
+                yield
+            finally:
+                self.active = False
+
+    def outside_layers(self) -> AbstractContextManager[object]:
+        if not self.active:
+            return nullcontext()
+        inside = {module for layer in self._layers for module in layer.modules()}
+        return _widened([module for module in self._model.modules() if module not in inside])
+
+
+def _widen_layer(stack: ExitStack, layer: nn.Module, _: object) -> None:
+    stack.enter_context(_widened(list(layer.modules())))
+
+
+def _restore_layer(stack: ExitStack, *_: object) -> None:
+    stack.close()
+
+
+@contextmanager
+def _widened(modules: Sequence[nn.Module]) -> Iterator[None]:
+    slots = [
+        (m, name, p) for m in modules for name, p in m.named_parameters(recurse=False) if p.dtype is torch.bfloat16
+    ]
+    copies = {p: nn.Parameter(p.detach().float(), requires_grad=False) for p in {p for *_, p in slots}}
+    for module, name, parameter in slots:
+        setattr(module, name, copies[parameter])
+    try:
+        yield
+    finally:
+        for module, name, parameter in slots:
+            setattr(module, name, parameter)

@@ -1,24 +1,55 @@
-"""The checks that need only a model's config. They run before any weights load."""
+"""The checks that need no weights. They run before any load."""
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from app.config import CollatorConfig, Layout, ModelConfig
 from app.messages import UserError, warn
 from app.model.forward import ForwardOptions
-from app.model.traits import Architecture
+from app.model.traits import Architecture, ModelTraits
+from app.model.wrappers import auto_class
 
 OWN_ATTENTION = "Add collator=bshd parallel.cp=1, which runs the model's own attention for any causal objective."
 
 
-def require_supported(config: PreTrainedConfig, base: ModelConfig, options: ForwardOptions) -> None:
-    name, architecture = base.name_or_path, Architecture(config)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not base.trust_remote_code:
-        raise UserError(f"{name} is a {config.model_type} model, not a causal language model.")
-    if options.planned_attention and architecture.other_mixers:
+def require_language_model(config: PreTrainedConfig, base: ModelConfig) -> None:
+    has_vocabulary = hasattr(config.get_text_config(), "vocab_size")
+    if not has_vocabulary or (auto_class(config) is None and not base.trust_remote_code):
+        raise UserError(f"{base.name_or_path} is a {config.model_type} model, not a causal language model.")
+    if setting := Architecture(config).bidirectional_setting:
         raise UserError(
-            f"{name} has {', '.join(sorted(architecture.other_mixers))} layers, which Spanloom cannot yet pack or "
-            f"split over CP ranks: one sample would leak into the next. {OWN_ATTENTION}"
+            f"{base.name_or_path} is not causal: with {setting} in its config, a token sees the one that it predicts."
         )
+
+
+def planned_obstacle(model: PreTrainedModel, longest: int) -> str | None:
+    """What keeps samples of this length from sharing a row or being split over CP ranks. The model may be empty."""
+    architecture, traits = Architecture(model.config), ModelTraits(model)
+    if unknown := traits.unknown_mixers:
+        return f"has {', '.join(sorted(unknown))} layers, through which one sample would leak into the next"
+    if not traits.has_replaceable_attention:
+        return "does not support transformers' custom attention functions"
+    if traits.counts_own_positions:
+        return "takes no position ids"
+    if (chunk := architecture.attention_chunk) is not None and longest > chunk:
+        return f"attends in chunks of {chunk} tokens, and a sample may be longer"
+    return None
+
+
+def require_supported(
+    model: PreTrainedModel, base: ModelConfig, options: ForwardOptions, longest: int, spans: bool
+) -> None:
+    """`spans` says whether the objective reads some tokens bidirectionally."""
+    name, architecture, traits = base.name_or_path, Architecture(model.config), ModelTraits(model)
+    if architecture.is_wrapper and model.get_output_embeddings() is None:
+        raise UserError(f"{name} is a {model.config.model_type} model, which has no language model's head to train.")
+    if options.planned_attention and (obstacle := planned_obstacle(model, longest)):
+        raise UserError(f"{name} {obstacle}. {OWN_ATTENTION}")
+    if spans and traits.is_recurrent:
+        raise UserError(f"{name} has recurrent layers, which cannot read a span bidirectionally. Add objective=sft.")
+    if options.left_padded and not options.planned_attention and architecture.scales_queries_by_index:
+        raise UserError(f"{name} scales each query by its index in the row. Add collator.padding_side=right.")
+    if options.chunked_head and (outside := traits.outside_chunked_head):
+        raise UserError(f"{name}'s head has parameters of its own, such as {outside[0]}. Add model.head=stock.")
     if options.aux_loss and architecture.aux_loss_weight is None:
         raise UserError(
             f"{name} has no auxiliary loss: it is not an MoE, or it balances its experts in another way. "

@@ -3,22 +3,29 @@
 `Architecture` needs only the config, so it is known before any weights load. `ModelTraits` looks at the modules.
 """
 
+import inspect
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from app.compat.models import decoder_layer_classes
+from app.compat import mixers
+from app.compat.models import can_replace_attention, decoder_layer_classes
 
-_ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention"}
+_ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention", "chunked_attention"}
+# What a config calls the layers that a convolution or a scan mixes, alone or beside attention.
+_RECURRENT_LAYERS = {"linear_attention", "mamba", "conv", "hybrid", "hybrid_sliding"}
 _FEED_FORWARD_LAYERS = {"mlp", "moe"}
 # Some models read the weights of these linear layers without calling them, which would bypass an adapter.
-_READ_DIRECTLY = re.compile(r"(^|\.)(mamba|mixer|router)\.|\.gate$")
+# An indexer gets no gradient.
+_READ_DIRECTLY = re.compile(r"(^|\.)(mamba|router|indexer)\.|\.gate$|\.mixer\.(out|dt|x)_proj$")
 
 
 @dataclass(frozen=True)
@@ -39,11 +46,12 @@ class ModelSizes:
 class Architecture:
     def __init__(self, config: PreTrainedConfig) -> None:
         self._text = config.get_text_config()  # the language model's, inside any multimodal wrapper
+        self.is_wrapper = self._text is not config
 
     @property
     def sizes(self) -> ModelSizes:
         def size(name: str, otherwise: int) -> int:
-            value = getattr(self._text, name, None)
+            value = self._largest(name)
             return value if isinstance(value, int) and value > 0 else otherwise
 
         hidden, heads = size("hidden_size", 1024), size("num_attention_heads", 1)
@@ -75,11 +83,33 @@ class Architecture:
             return None
         if not getattr(self._text, "use_sliding_window", True):
             return None
-        return getattr(self._text, "sliding_window", None) or None
+        return self._largest("sliding_window") or None
+
+    @property
+    def attention_chunk(self) -> int | None:
+        """If any layer attends only within chunks."""
+        return self._largest("attention_chunk_size") if "chunked_attention" in self._mixers else None
+
+    @property
+    def selects_keys(self) -> bool:
+        """Whether an indexer picks the keys that each query sees."""
+        return bool(self._largest("index_topk"))
+
+    @property
+    def scales_queries_by_index(self) -> bool:
+        return bool(getattr(self._text, "attn_temperature_tuning", False))
+
+    @property
+    def bidirectional_setting(self) -> str | None:
+        """The setting that lets a text token see later ones, if there is one."""
+        if getattr(self._text, "is_causal", None) is False:
+            return "is_causal=false"
+        both_ways = getattr(self._text, "use_bidirectional_attention", None)
+        return f"use_bidirectional_attention={both_ways}" if both_ways in (True, "all") else None
 
     @property
     def context(self) -> int:
-        return getattr(self._text, "max_position_embeddings", None) or sys.maxsize
+        return max(getattr(self._text, "max_position_embeddings", None) or 0, 0) or sys.maxsize
 
     @property
     def has_rope(self) -> bool:
@@ -114,7 +144,8 @@ class Architecture:
 
     @property
     def logit_softcap(self) -> float | None:
-        return getattr(self._text, "final_logit_softcapping", None)
+        names = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+        return next(filter(None, (getattr(self._text, name, None) for name in names)), None)
 
     @property
     def caps_attention_scores(self) -> bool:
@@ -128,6 +159,13 @@ class Architecture:
     @property
     def asks_for_aux_loss(self) -> bool:
         return bool(getattr(self._text, "output_router_logits", False))
+
+    def _largest(self, name: str) -> Any:
+        """A setting that may differ from layer to layer, in which case the config refuses to give it."""
+        try:
+            return getattr(self._text, name, None)
+        except (RuntimeError, ValueError):
+            return max(getattr(layer, name, None) or 0 for layer in self._text.per_layer_config)
 
     @property
     def _mixers(self) -> set[str]:
@@ -143,8 +181,11 @@ class ModelTraits:
 
     @property
     def backbone(self) -> nn.Module:
-        """From token ids to the last hidden states."""
-        return self.model.base_model
+        """From token ids to the last hidden states. In a wrapper, that is the language model's own."""
+        if not Architecture(self.model.config).is_wrapper:
+            return self.model.base_model
+        embeddings, models = self.embeddings, (m for m in self.model.modules() if isinstance(m, PreTrainedModel))
+        return [model for model in models if any(module is embeddings for module in model.modules())][-1]
 
     @property
     def embeddings(self) -> nn.Embedding:
@@ -157,6 +198,49 @@ class ModelTraits:
     @property
     def head_bias(self) -> Tensor | None:
         return getattr(self.head, "original_module", self.head).bias  # peft wraps a head that has trained rows
+
+    @property
+    def outside_chunked_head(self) -> list[str]:
+        """The trained parameters that neither the backbone nor a plain linear head has."""
+        head = getattr(self.head, "original_module", self.head)
+        known = {*self.backbone.parameters(), getattr(head, "weight", None), getattr(head, "bias", None)}
+        return [name for name, p in self.model.named_parameters() if p.requires_grad and p not in known]
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether a convolution or a scan mixes tokens in any layer."""
+        has_convolution = any(isinstance(module, nn.Conv1d) for module in self.backbone.modules())
+        return has_convolution and self._defines(mixers.CONVOLUTION)
+
+    @property
+    def unknown_mixers(self) -> set[str]:
+        """The kinds of layer that cannot follow a segment tree."""
+        architecture = Architecture(self.model.config)
+        unknown = architecture.other_mixers - (_RECURRENT_LAYERS if self.is_recurrent else set())
+        if self.is_recurrent and self._defines(mixers.MAMBA1_SCAN):
+            unknown.add("Mamba 1")
+        return unknown | ({"indexed attention"} if architecture.selects_keys and not unknown else set())
+
+    @property
+    def has_replaceable_attention(self) -> bool:
+        """Or none at all, beside its recurrent layers."""
+        return self._is_only_recurrent or can_replace_attention(self.backbone)
+
+    @property
+    def takes_positions(self) -> bool:
+        return "position_ids" in inspect.signature(self.model.forward).parameters
+
+    @property
+    def counts_own_positions(self) -> bool:
+        """Whether it takes a token's position from its index in the row."""
+        return not self.takes_positions and not self._is_only_recurrent
+
+    @property
+    def _is_only_recurrent(self) -> bool:
+        return self.is_recurrent and not any("Attention" in type(m).__name__ for m in self.backbone.modules())
+
+    def _defines(self, function: str) -> bool:
+        return any(hasattr(file, function) for file in mixers.modeling_files(self.backbone))
 
     @property
     def token_tables(self) -> set[str]:
@@ -185,14 +269,20 @@ class ModelTraits:
 
     @property
     def linear_layers(self) -> list[str]:
-        """The names of all but the head."""
-        head, named = self.head, self.model.named_modules()
-        return [name for name, module in named if isinstance(module, nn.Linear | Conv1D) and module is not head]
+        """The names of all but the head and, in a wrapper, those outside the language model."""
+        inside = set((self.backbone if Architecture(self.model.config).is_wrapper else self.model).modules())
+        linear = {module for module in inside if isinstance(module, nn.Linear | Conv1D)} - {self.head}
+        return [name for name, module in self.model.named_modules() if module in linear]
 
     @property
     def adaptable_layers(self) -> list[str]:
         """LoRA's default targets."""
-        return [name for name in self.linear_layers if not _READ_DIRECTLY.search(name)]
+        return [name for name in self.linear_layers if not _READ_DIRECTLY.search(name) and self.can_adapt(name)]
+
+    def can_adapt(self, name: str) -> bool:
+        """Some routers and grouped projections derive from Linear, and compute something else."""
+        kind = type(self.model.get_submodule(name))
+        return kind.forward in (nn.Linear.forward, Conv1D.forward) or not re.search("Router|Gat|Grouped", kind.__name__)
 
     @property
     def has_fused_experts(self) -> bool:
@@ -205,6 +295,14 @@ class ModelTraits:
     @property
     def trains_head(self) -> bool:
         return any(parameter.requires_grad for parameter in self.head.parameters())
+
+
+def query_scale(attention: nn.Module) -> Callable[[Tensor], Tensor] | None:
+    """From positions to the factor by which Llama 4's layers without RoPE multiply their queries."""
+    layer: Any = attention
+    if not getattr(layer, "attn_temperature_tuning", False) or layer.use_rope:
+        return None
+    return lambda positions: 1 + layer.attn_scale * torch.log1p((positions + 1) // layer.floor_scale)
 
 
 def by_layer(names: Iterable[str]) -> list[list[str]]:

@@ -1,80 +1,31 @@
 """Pretrained weights a layer at a time, so that a rank never holds much more than its own shards."""
 
-import json
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from app.compat.dtensor import local_slices
-from app.compat.models import find_file, load_stored
+from app.compat.models import load_stored, stored_names
 from app.config import ModelConfig
 from app.messages import UserError
-from app.model.files import require_intact
-from app.model.loading import empty_model, fetching, require_weights, saved_config
+from app.model.loading import empty_model, require_weights
+from app.model.stored import StoredTensors
 from app.model.traits import by_layer
 
 Weights = Iterable[tuple[str, Tensor]]
 
-_USUAL_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
-_HALVES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
-
-def weight_files(model: ModelConfig) -> list[Path]:
-    """Downloaded if need be. Empty for a random initialisation."""
-    if model.random_init:
-        return []
-    with fetching(model.name_or_path, "weights", "model.name_or_path") as location:
-
-        def find(name: str, required: bool = False) -> Path | None:
-            found = find_file(location, name, model.revision, required)
-            require_intact([Path(found)] if found else [])
-            return Path(found) if found else None
-
-        named = saved_config(model).get("transformers_weights")
-        for name in [named] if named else _USUAL_FILES:
-            if (found := find(name)) is None:
-                continue
-            if not name.endswith(".index.json"):
-                return [found]
-            shards = sorted(set(json.loads(found.read_bytes())["weight_map"].values()))
-            return [find(shard, required=True) or Path(shard) for shard in shards]
-        raise OSError(f"it has no {named or _USUAL_FILES[0]}")
-
-
-def read_weights(model: ModelConfig, config: PreTrainedConfig, files: Iterable[Path]) -> Iterator[tuple[str, Tensor]]:
-    """Under the model's own names. A tensor that needs no conversion maps its file, and is read only where used."""
-    with fetching(model.name_or_path, "weights", "model.name_or_path"):
-        homes: dict[str, Path] = {}
-        types = set()
-        for path in files:
-            with safe_open(path, "pt") as file:
-                names = file.keys()
-                homes |= dict.fromkeys(names, path)
-                types |= {file.get_slice(name).get_dtype() for name in names}
-    dtype = _HALVES.get(types.pop(), torch.float32) if len(types) == 1 else torch.float32
-
-    # transformers renames and fuses tensors as it loads them, so each layer goes through a model with no other.
-    reader = empty_model(model, config)
+def read_weights(model: ModelConfig, config: PreTrainedConfig, files: Sequence[Path]) -> Iterator[tuple[str, Tensor]]:
+    """Under the model's own names."""
+    stored, reader = StoredTensors(model, files), empty_model(model, config)
     absent = {name for name, _ in reader.named_parameters(remove_duplicate=False)}
     tied = [{target, source} for target, source in reader.all_tied_weights_keys.items()]
-    for names in by_layer(homes):
-        reader.to("meta", dtype)
-        with ExitStack() as stack:
-            opened = {path: stack.enter_context(safe_open(path, "pt")) for path in {homes[name] for name in names}}
-            stored = {name: opened[homes[name]].get_slice(name) for name in names}
-            load_stored(reader, stored, dtype)
-        found = {name: tensor for name, tensor in reader.state_dict().items() if not tensor.is_meta}
+    for names in by_layer(stored_names(reader, stored.names)):
+        found = read_layer(reader, stored, names)
         for pair in tied:
             if pair <= set(found) and not torch.equal(*(found[name] for name in pair)):
                 raise UserError(
@@ -85,6 +36,18 @@ def read_weights(model: ModelConfig, config: PreTrainedConfig, files: Iterable[P
         yield from found.items()
         del found
     require_weights(model, absent)
+
+
+def read_layer(reader: PreTrainedModel, stored: StoredTensors, names: Sequence[str]) -> dict[str, Tensor]:
+    """transformers renames and fuses tensors as it loads them, so they go through an empty model with no others."""
+    tensors = {name: stored[name] for name in names}
+    types = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
+    dtype = types.pop() if len(types) == 1 else torch.float32
+    reader.to("meta", dtype)
+    load_stored(reader, tensors, dtype)
+    found = {name: tensor for name, tensor in reader.state_dict().items() if not tensor.is_meta}
+    reader.to("meta")
+    return found
 
 
 def materialize(module: nn.Module, device: torch.device) -> None:

@@ -3,7 +3,7 @@
 import torch
 
 from app.batching.batcher import Batcher
-from app.config import Head, Layout, Side
+from app.config import CollatorConfig, Head, Layout, Side
 from app.config.resolved import ResolvedConfig
 from app.model.build import PendingModel, base_model, with_adapter, with_new_tokens
 from app.model.costs import estimate_costs
@@ -42,12 +42,20 @@ def engine_for(pending: PendingModel, config: ResolvedConfig, mesh: Mesh, pad_id
     return Engine(loss_model, parallel, mesh, cp, batcher, objective, config.objective.balance_weight, execution)
 
 
+def may_fall_back(collator: CollatorConfig, cp: int, objective: Objective) -> bool:
+    """Whether the collator is Spanloom's choice, and `bshd` on the model's own attention could take its place."""
+    is_open = collator.fallback and collator.layout is Layout.thd and collator._target_ is None
+    return is_open and cp == 1 and not objective.bidirectional
+
+
 def forward_options(config: ResolvedConfig, objective: Objective) -> ForwardOptions:
     """The model's own attention can take only whole, causal samples, one in each row."""
     own_attention = config.collator.layout is Layout.bshd and config.topology.cp == 1 and not objective.bidirectional
     return ForwardOptions(
+        may_switch_attention=may_fall_back(config.collator, config.topology.cp, objective),
         planned_attention=not own_attention,
-        chunked_head=config.model.base.head is Head.chunked,
+        chunked_head=config.model.base.head is not Head.stock,
+        may_switch_head=config.model.base.head is None,
         left_padded=config.collator.padding_side is Side.left,
         aux_loss=config.objective.balance_weight > 0,
     )

@@ -18,9 +18,7 @@ from app.batching.batcher import Batcher
 from app.batching.microbatch import moved
 from app.batching.sampler import Step
 from app.config.execution import Execution, Failure
-from app.data.corpus import Corpus
 from app.messages import warn
-from app.model.check import probe_batch, probe_documents, require_planned_attention, require_stock_losses
 from app.model.forward import ModelWithLoss
 from app.objectives import Objective
 from app.objectives.forward_pass import ForwardPass
@@ -64,20 +62,6 @@ class Engine:
     @property
     def model(self) -> PreTrainedModel:
         return self.loss_model.model
-
-    def check(self, corpus: Corpus, longest: int) -> None:
-        """The start-up check: refuse a model whose losses would not be those of its own forward pass."""
-        documents = probe_documents([corpus.sample(index) for index in range(min(len(corpus.lengths), 4))])
-        batch = probe_batch(self.batcher, documents, self.mesh.cp_rank)
-        with self.evaluating(), self.parallel.computing():
-            require_stock_losses(self.loss_model, batch, documents, self.mesh.all_reduce_sum)
-        if self.loss_model.options.planned_attention:
-            require_planned_attention(self.loss_model, longest)
-        if self.mesh.is_main:
-            for obstacle in self.loss_model.observed.obstacles:
-                warn(
-                    f"varlen_attn does not support {obstacle}, so attention runs one sample at a time, which is slower."
-                )
 
     def prefetched(self, steps: Iterable[Step]) -> Iterator[RankStep]:
         """The next step is laid out while the caller computes this one."""
@@ -161,9 +145,11 @@ class Engine:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         self.loss_model.eval()
-        with torch.no_grad():
-            yield
-        self.loss_model.train()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.loss_model.train()
 
     def _lay_out(self, step: Step) -> RankStep:
         corpus, batcher = step.corpus, self.batcher  # which a fallback may replace while this thread works

@@ -14,6 +14,7 @@ from app.data.stream import Stream
 from app.parallel.grad_norm import clip
 from app.parallel.mesh import Mesh
 from app.training.build import build_engine
+from app.training.checks import check_gradients, check_start
 from app.training.engine import RankStep
 from app.training.evaluation.answers import Answers
 from app.training.evaluation.loss import held_out_metrics
@@ -41,7 +42,7 @@ class Trainer:
     def run(self) -> None:
         engine, data, start = self.engine, self.job.data, self.start
         # All of this sees the original weights, even in a run that resumes.
-        engine.check(data.inspected, data.longest)
+        check_start(engine, data.inspected, data.longest)
         answers = Answers(engine, data, self.job.tokenizer, self.config.show_answers)
         answers.generate("before", self._stop_ids())
         engine.objective.set_up(ObjectiveSetup(engine, self.job, start, self.stop_signal))
@@ -77,6 +78,8 @@ class Trainer:
             results = self.engine.backward(rank_step)
             if not math.isfinite(sum(results.values())):
                 raise divergence(number, results, rank_step.step, self.start.outputs.folder, self.mesh)
+            if number == self.start.progress.step + 1:
+                check_gradients(self.engine)
             clip(self.engine.model, results["grad_norm"], config.optimizer.max_grad_norm)
             lr = learning_rate(number, total, config.optimizer)
             update(self.optimizer, lr)

@@ -22,7 +22,9 @@ def publish(
     """Every rank calls this. model/ appears last, since it marks the run as finished."""
     lora, mesh = job.config.model.lora, engine.mesh
     adapter_only = lora is not None and not lora.merge
-    exporter = Exporter(engine.loss_model, mesh, job.config.model.base, job.tokenizer, stop_ids)
+    exporter = Exporter(
+        engine.loss_model, mesh, job.config.model.base, job.tokenizer, stop_ids, job.tokens, job.config.export.dtype
+    )
 
     @contextmanager
     def exported(folder: Path, step: int, adapter: bool) -> Iterator[None]:
@@ -39,6 +41,8 @@ def publish(
                 (partial / "README.md").write_text(card, encoding="utf-8")
             yield
 
+    if mesh.is_main and not adapter_only:
+        exporter.advise()
     with exported(outputs.model, progress.step, adapter_only):
         if lora is not None and lora.merge:
             with exported(outputs.adapter, progress.step, adapter=True):

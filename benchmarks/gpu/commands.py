@@ -30,7 +30,10 @@ def defaults(bench: Bench) -> str:
 
 
 def gradients(bench: Bench) -> str:
-    """Raw bf16 gradients against the stock model's in fp32, on one rank and on two CP ranks that share the card."""
+    """Raw bf16 gradients against the stock model's in fp32, on one rank and on two CP ranks that share the card.
+
+    They cover hybrids, soft caps, sinks, latent attention and wide heads too.
+    """
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tests = str(Path(__file__).parents[2] / "tests/training/test_bf16.py")
     log = bench.folder / "pytest/log"

@@ -6,7 +6,6 @@ tests/model/mixers covers attention's, tests/parallel DTensor's, and tests/train
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
-from transformers import GenerationConfig
 
 from app.compat import models
 from app.config import ModelConfig
@@ -33,8 +32,12 @@ def test_tensors_are_converted_as_transformers_loads_and_saves_them(tmp_path):
     torch.testing.assert_close(empty.state_dict(), model.state_dict())
 
 
-def test_a_generation_config_that_is_marked_is_saved_as_its_own(tmp_path):
-    generation = GenerationConfig.from_model_config(tiny_model("llama").config)
-    models.mark_as_own_file(generation)
-    generation.save_pretrained(tmp_path)
-    assert '"_from_model_config": true' not in (tmp_path / "generation_config.json").read_text()
+def test_each_stored_name_has_its_tensor_in_the_model():
+    expert = "model.layers.1.block_sparse_moe.experts.{}.w2.weight"
+    found = models.stored_names(tiny_model("mixtral"), [*map(expert.format, (10, 2)), "norm.weight", "mtp.weight"])
+    assert {name: (home.target, home.number) for name, home in found.items()} == {
+        expert.format(2): ("model.layers.1.mlp.experts.down_proj", 0),
+        expert.format(10): ("model.layers.1.mlp.experts.down_proj", 1),
+        "norm.weight": ("model.norm.weight", 0),
+    }
+    assert models.can_replace_attention(tiny_model("llama")) and not models.can_replace_attention(tiny_model("bloom"))

@@ -6,8 +6,9 @@ import time
 import pytest
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from transformers import GenerationConfig
 
-from tests.helpers import HYBRID, command, environment, metrics, read_lines, run, save_tiny
+from tests.helpers import command, environment, metrics, read_lines, run, save_tiny
 
 
 @pytest.mark.parametrize(
@@ -24,19 +25,16 @@ def test_a_mistake_is_a_short_message(tmp_path, arguments, message):
     assert message in said and len(said.splitlines()) < 25
 
 
-def test_a_hybrid_is_refused_under_thd_and_trains_under_bshd(tmp_path):
+def test_a_model_with_its_own_attention_is_refused_under_thd_and_trains_under_bshd(tmp_path):
     """In one sweep, whose failed job does not stop the next."""
-    arguments = [
-        f"model.name_or_path={save_tiny(tmp_path / 'm', 'lfm2', **HYBRID)}",
-        "train.max_steps=2",
-        "output_dir=out",
-    ]
+    arguments = [f"model.name_or_path={save_tiny(tmp_path / 'm', 'bloom')}", "train.max_steps=2", "output_dir=out"]
     # As in some published models, which transformers loads but will not save.
     (tmp_path / "m" / "generation_config.json").write_text('{"temperature": 0.5, "do_sample": false}')
     result = run("train", "--multirun", *arguments, "collator=thd,bshd", cwd=tmp_path, fails=True)
     said = result.stderr
     assert said.count("Error:") == said.count("Add collator=bshd") == 1
-    assert (tmp_path / "out" / "1" / "model").exists() and "keeps only its token ids" in said
+    assert (tmp_path / "out" / "1" / "model").exists()
+    assert GenerationConfig.from_pretrained(tmp_path / "out" / "1" / "model").temperature == 0.5
     before, *_, after = read_lines(tmp_path / "out" / "1" / "metrics.jsonl")
     assert after["eval_loss"] < before["eval_loss"]
     assert re.search(rf"\n1 +{after['eval_loss']:.4f} .*collator=bshd.*\n0 +not finished.*collator=thd", result.stdout)

@@ -10,6 +10,7 @@ from app.launch.job import check_model
 from app.messages import UserError
 from app.model.loading import load_config, load_model, load_tokenizer
 from app.model.support import require_embeddings
+from app.training.checks import check_start
 from tests.helpers import (
     HYBRID,
     ORDERS,
@@ -35,9 +36,10 @@ EXPERTS = {
 
 def assert_trains_as_stock(build, *overrides, tolerance=1e-5):
     data, model, stock = load(ORDERS, max_records=4), build().eval(), build().eval()
+    overrides = ("collator=thd", "model.head=chunked", *overrides)
     check_model(resolved(*overrides), model.config, data.longest)
     engine = engine_on_one_rank(model, *overrides, pad_id=data.pad_id)
-    engine.check(data.train, data.longest)
+    check_start(engine, data.train, data.longest)
     model.eval()
     loss = whole_step(engine, data.train, BatchSettings())["loss"]
     expected = reference_loss(stock, pairs(data.train))
@@ -74,10 +76,9 @@ def test_bf16_compute_keeps_fp32_gradients_close_to_fp32s(collator):
 @pytest.mark.parametrize(
     ("build", "cause"),
     [
-        (lambda: tiny_model("lfm2", **HYBRID), "conv layers"),
-        (lambda: plain("bloom"), "start-up check failed"),
-        (lambda: plain("falcon"), "start-up check failed"),
-        (lambda: plain("mamba"), "start-up check failed|layers"),
+        (lambda: plain("bloom"), "custom attention functions"),
+        (lambda: plain("mamba"), "Mamba 1"),
+        (lambda: tiny_model("doge"), "`attention_mask`, which Spanloom does not follow"),
     ],
 )
 def test_a_model_that_would_mix_documents_is_refused_and_trains_under_bshd(build, cause):
@@ -88,20 +89,42 @@ def test_a_model_that_would_mix_documents_is_refused_and_trains_under_bshd(build
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_leak_that_the_config_hides_is_found(monkeypatch, precision):
-    monkeypatch.setattr("app.model.traits._ATTENTION_LAYERS", {"conv", "full_attention"})
+    monkeypatch.setattr("app.model.mixers.hooks.current", lambda: None)
     with pytest.raises(UserError, match="start-up check failed.*collator=bshd"):
         assert_trains_as_stock(lambda: tiny_model("lfm2", **HYBRID), f"train.precision={precision}")
 
 
-def test_an_unknown_change_to_the_logits_is_found_and_the_stock_head_trains_it():
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_an_unknown_change_to_the_logits_is_found_and_the_stock_head_trains_it(precision):
+    """It is well within what bf16's rounding allows."""
+
     def build():
         model = tiny_model("llama")
-        model.lm_head.register_forward_hook(lambda _, __, logits: logits * 1.05)
+        model.lm_head.register_forward_hook(lambda _, __, logits: logits * 1.02)
         return model
 
     with pytest.raises(UserError, match="model.head=stock"):
-        assert_trains_as_stock(build)
+        assert_trains_as_stock(build, f"train.precision={precision}")
     assert_trains_as_stock(build, "model.head=stock")
+    assert_trains_as_stock(build, "model.head=null")
+
+
+@pytest.mark.parametrize("collator", ["thd", "bshd"])
+def test_a_model_that_is_not_causal_is_refused(collator):
+    with pytest.raises(UserError, match="not causal: with is_causal=false"):
+        assert_trains_as_stock(lambda: tiny_model("llama", is_causal=False), f"collator={collator}")
+    with pytest.raises(UserError, match="depends on the tokens after it"):
+        assert_trains_as_stock(lambda: plain("bert", initializer_range=0.2), f"collator={collator}", "model.head=stock")
+
+
+def test_what_a_hybrid_or_llama_4_cannot_do_is_refused():
+    with pytest.raises(UserError, match="cannot read a span bidirectionally"):
+        check_model(resolved("objective=prefix_lm"), tiny_model("qwen3_5").config, longest=9)
+    llama4 = tiny_model("llama4", attention_chunk_size=64).config
+    with pytest.raises(UserError, match="chunks of 64 tokens.*collator=bshd"):
+        check_model(resolved(), llama4, longest=65)
+    with pytest.raises(UserError, match="padding_side=right"):
+        check_model(resolved("collator=bshd", "collator.padding_side=left"), llama4, longest=9)
 
 
 def test_a_head_of_another_build_is_refused_and_the_stock_head_trains_it():

@@ -19,13 +19,13 @@ pytestmark = pytest.mark.long
 # Each column's ranks and settings. The records have common prefixes.
 COLUMNS = {
     "bshd": ("one", ["collator=bshd"]),
-    "thd": ("one", []),
+    "thd": ("one", ["collator=thd"]),
     "packed": ("one", ["collator=packed"]),
     "cp": ("cp2", []),
-    "fsdp": ("dp2-fsdp", ["collator=bshd"]),
-    "lora": ("one", ["collator=bshd", "lora.rank=4"]),
+    "fsdp": ("dp2-fsdp", ["collator=auto"]),
+    "lora": ("one", ["collator=auto", "lora.rank=4"]),
 }
-ROWS = re.findall(r"^\|.*?`(\S+)` \|((?: \w+ \|){6})", (ROOT / "docs" / "models.md").read_text(), re.M)
+ROWS = re.findall(r"^\|.*?`(\S+)` \|((?: \w+ \|){6}) yes \|", (ROOT / "docs" / "models.md").read_text(), re.M)
 CELLS = {
     (family, column): cell
     for family, row in ROWS
@@ -34,9 +34,9 @@ CELLS = {
 
 # Why each family that has a "no" is refused, and what the message must advise.
 REFUSALS = {
-    "falcon": "start-up check failed.*Add collator=bshd parallel.cp=1",
-    "bloom": "start-up check failed.*Add collator=bshd parallel.cp=1",
-    "lfm2": "has conv layers.*Add collator=bshd parallel.cp=1",
+    "bloom": "custom attention functions.*Add collator=bshd parallel.cp=1",
+    "jamba": "has Mamba 1 layers.*Add collator=bshd parallel.cp=1",
+    "deepseek_v32": "index.*Add collator=bshd parallel.cp=1",
     "llama/dynamic": "dynamic RoPE.*Add dataset.max_length=64",
     "phi3/longrope": "longrope RoPE.*Add dataset.max_length=64",
 }
@@ -52,7 +52,7 @@ def bench(tmp_path_factory):
 
 @pytest.mark.parametrize(("family", "column"), CELLS)
 def test_a_cell(bench, family, column):
-    assert len(ROWS) >= 15
+    assert len(ROWS) >= 35
     case = f"{family}-{column}"
     for result in bench.results(COLUMNS[column][0], case):
         assert CELLS[family, column] == ("no" if isinstance(result, str) else "yes"), result
@@ -66,14 +66,17 @@ def test_a_cell(bench, family, column):
 
 
 @pytest.mark.parametrize("family", [family for family, _ in ROWS])
-def test_an_export_in_several_files_has_the_tensors_that_transformers_would_save(tmp_path, monkeypatch, bench, family):
+def test_an_export_in_several_files_has_the_bases_class_and_tensors(tmp_path, monkeypatch, bench, family):
     monkeypatch.setattr(export, "_FILE_BYTES", 1)
     config, _ = bench.prepared(f"{family}-bshd")
     engine = build_engine(resolve(config), Mesh(torch.device("cpu")), 0, NewTokens())
-    export.Exporter(engine.loss_model, engine.mesh, config.model, tiny_tokenizer(), []).whole(tmp_path)
+    export.Exporter(engine.loss_model, engine.mesh, config.model, tiny_tokenizer("forgetful"), [], NewTokens()).whole(
+        tmp_path
+    )
 
     def names(folder):
         return sorted(name for path in folder.glob("*.safetensors") for name in list(safe_open(path, "pt").keys()))
 
     assert names(tmp_path) == names(bench.folder / family) and len(list(tmp_path.glob("*.safetensors"))) > 1
+    assert (tmp_path / "config.json").read_bytes() == (bench.folder / family / "config.json").read_bytes()
     torch.testing.assert_close(exported(tmp_path), exported(bench.folder / family), rtol=0, atol=0)

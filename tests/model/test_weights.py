@@ -7,7 +7,8 @@ from safetensors.torch import load_file, save_file
 from app.config import ModelConfig
 from app.messages import UserError
 from app.model.loading import load_config
-from app.model.weights import read_weights, weight_files
+from app.model.stored import weight_files
+from app.model.weights import read_weights
 from tests.helpers import tiny_model
 
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from app.config import ParallelConfig
 from app.config.resolved import resolve
@@ -27,6 +26,7 @@ from tests.helpers import (
     reference_simpo,
     reference_spans,
     save_tiny,
+    stock_model,
     tiny_tokenizer,
     write_lines,
 )
@@ -95,7 +95,6 @@ CASES |= {
     "packed-ahead": ("llama", "mixed", ["collator=packed", "train.batch_tokens=993"]),
     "stock-head": ("qwen3", "mixed", ["model.head=stock"]),
     "recomputed-experts": ("qwen3_moe", "mixed", ["train.activation_checkpointing=true"]),
-    "hybrid": ("lfm2", "mixed", ["collator=bshd"]),
     "lora-bshd": ("llama", "mixed", ["lora.rank=4", "collator=bshd"]),
     "lora-lonely": ("qwen3", "lonely", ["lora.rank=4", "lora.targets=[q_proj,down_proj]"]),
     "lora-experts": ("qwen3_moe", "mixed", ["lora.rank=4", "collator=packed"]),
@@ -118,6 +117,17 @@ CASES |= {
     "prefix-windows": ("gemma2", "mixed", ["objective=prefix_lm"]),
     "semi-windows": ("mistral", "texts", ["dataset=text", "objective=semi_causal", "objective.span_length=9"]),
     "text-joined": ("qwen3", "texts", ["dataset=text", "dataset.concatenate=true", "collator=packed"]),
+}
+RECOMPUTED = "train.activation_checkpointing=true"
+CASES |= {
+    "hybrid-bshd": ("lfm2", "mixed", ["collator=bshd"]),
+    "hybrid-delta": ("qwen3_5", "related", [RECOMPUTED]),
+    "hybrid-mamba": ("nemotron_h", "related", ["collator=packed"]),
+    "hybrid-lora": ("qwen3_5", "related", ["lora.rank=4"]),
+    "hybrid-dpo": ("granitemoehybrid", "pairs", [*DPO, RECOMPUTED]),
+    # At CP 3, one rank has no head.
+    "hybrid-lonely": ("qwen3_5/two_heads", "lonely", []),
+    "shared-keys-of-layers": ("gemma4", "related", [RECOMPUTED]),
 }
 # Examples of the user's own code, from outside app/.
 SIMPO = [
@@ -153,7 +163,7 @@ def adapter_values(model):
 def with_adapter(model, lora, adapted):
     """peft's own, put on by its usual call, on the layers that have a name in `adapted`."""
     tables = ["embed_tokens"] + ["lm_head"] * (not model.config.tie_word_embeddings)
-    layers = "|".join(name.partition(".lora_A")[0] for name in adapted if ".lora_A" in name)
+    layers = [name.partition(".lora_A")[0] for name in adapted if ".lora_A" in name]
     tokens = {table: list(TRAINED_TOKENS) for table in tables} if lora.train_tokens else None
     settings = peft.LoraConfig(r=4, lora_alpha=8, target_modules=layers, trainable_token_indices=tokens)
     model = peft.get_peft_model(model, settings).base_model.model
@@ -194,7 +204,7 @@ class Bench:
     def _reference(self, name, adapted=()):
         """The stock model's loss, its gradients and the number of tokens, in fp32 on the CPU."""
         config, data = self.prepared(name)
-        model = AutoModelForCausalLM.from_pretrained(config.model.name_or_path, attn_implementation="eager")
+        model = stock_model(config.model.name_or_path)
         model = with_adapter(model, config.lora, adapted) if config.lora.rank else model
         corpus, objective = data.train, config.objective
         if objective._target_:
@@ -236,4 +246,4 @@ def runs_in(layout, case):
         return case in ("prefix-thd", "semi-bshd")
     if layout == "cp3" and case.startswith("lora-"):
         return False
-    return case != "hybrid" or LAYOUTS[layout][1] == 1
+    return not (layout == "dp2" and case.startswith("hybrid-") and "lonely" not in case)

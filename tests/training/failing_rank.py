@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from app.config.execution import MemorySettings
+from app.model.traits import ModelTraits
 from app.training.rank import run_rank
 from tests.training.gradient_rank import work
 
@@ -31,12 +32,13 @@ def failing(case, engine):
         if place == ("forward" if training else "evaluation"):
             fail()
         if training and (place == "backward" or (place == "last-backward" and last_pass[-1])):
-            output[0].register_hook(fail)
+            (output[0] if isinstance(output, tuple) else output).register_hook(fail)
 
     # In the first layer: forwards, the second's collectives are still to come, and backwards they are over.
     chosen = engine.mesh.rank == engine.mesh.size - 1
     if chosen:
-        engine.model.model.layers[0].self_attn.register_forward_hook(after_attention)
+        layer = ModelTraits(engine.model).decoder_layers[0]
+        (layer.linear_attn if "hybrid" in case else layer.self_attn).register_forward_hook(after_attention)
     yield
     assert engine.execution.memory == CHEAPER and len(failures) == chosen
 

@@ -1,10 +1,12 @@
 """A rank that saves the loss and raw gradients of each case's first step."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
 
+from app.launch.fitting import fitted
 from app.launch.job import check_model
 from app.messages import UserError
 from app.model.loading import load_config
@@ -12,6 +14,7 @@ from app.model.vocabulary import NewTokens
 from app.model.weights import fill, gathered
 from app.parallel.mesh import Mesh
 from app.training.build import build_engine
+from app.training.checks import check_start
 from app.training.evaluation.loss import held_out_metrics
 from app.training.rank import run_rank
 from tests.helpers import whole_step
@@ -36,11 +39,13 @@ def work(job, prepare=None):
 
 
 def first_step(name, config, data, mesh, prepare):
+    chosen = fitted(config.given)
+    config = replace(config, collator=chosen.collator, model=replace(config.model, base=chosen.model))
     check_model(config, load_config(config.model.base), data.longest)
     engine = build_engine(config, mesh, data.pad_id, NewTokens(template=TRAINED_TOKENS))
     parameters = dict(engine.model.named_parameters())
     fill(parameters, adapter_values(engine.model))
-    engine.check(data.train, data.longest)
+    check_start(engine, data.train, data.longest)
     if data.train.paired:
         engine.objective.references = {data.train.digest: made_up_references(data.train).numpy()}
     with prepare(name, engine) if prepare else nullcontext():

@@ -11,13 +11,24 @@ from tests.training.cases import CASES, Bench
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 0.005, 0.05
 NAMES = ["qwen3-thd", "llama-packed", "qwen3-bshd", "mistral-thd", "gemma2-thd", "lonely-thd"]
 NAMES += ["shared-qwen3", "shared-mistral", "shared-packed", "shared-recomputed", "lora-tokens"]
-NAMES += ["prefix-thd", "semi-packed"]
+NAMES += [
+    "prefix-thd",
+    "semi-packed",
+    "hybrid-delta",
+    "hybrid-mamba",
+    "shared-keys-of-layers",
+    "sinks",
+    "latent",
+    "wide-heads",
+]
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.fixture(scope="module")
 def bench(tmp_path_factory):
-    cases = {name: CASES[name] for name in NAMES}
+    own = {"sinks": ("gpt_oss", "related", []), "latent": ("deepseek_v3", "related", [])}
+    own["wide-heads"] = ("llama/wide", "related", [])
+    cases = {name: (CASES | own)[name] for name in NAMES}
     return functools.cache(lambda device: Bench(tmp_path_factory.mktemp(device), "bf16", device, cases))
 
 

@@ -22,6 +22,7 @@ FAILING = {
         ("last-backward", "recomputed-thd"),
         ("backward", "qwen3_moe-bshd"),
         ("forward", "lora-lonely"),
+        *itertools.product(["forward", "backward"], ["hybrid-delta"]),
     ]
 }
 

@@ -1,6 +1,7 @@
 import itertools
 import weakref
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,10 +15,11 @@ from app.batching.costs import Costs
 from app.batching.microbatch import moved, shard
 from app.config import CollatorConfig
 from app.data.sample import Sample
-from app.model.mixers.attention import kernels
-from app.model.mixers.attention.function import Observed, PlanContext, attend, planned_attention
-from app.model.mixers.attention.kernels import varlen_obstacle
+from app.model.mixers.attention import kernels, routes
+from app.model.mixers.attention.function import attend, planned_attention
+from app.model.mixers.attention.routes import varlen_obstacle
 from app.model.mixers.attention.segment import AttentionOptions
+from app.model.mixers.context import MixerContext, following
 from tests.batching.strategies import collate
 
 NO_SPANS = ((), (), ())
@@ -78,7 +80,12 @@ def flash_on_the_cpu(monkeypatch):
 
 
 def context(plan):
-    return PlanContext(plan, None, Observed())
+    return MixerContext(SimpleNamespace(plan=plan))
+
+
+def planned(own, *inputs, **options):
+    with following(own):
+        return planned_attention(None, *inputs, **options)[0]
 
 
 WINDOWS = [{}, {"window": 1}, {"window": 290}]
@@ -130,7 +137,7 @@ def test_both_back_ends_match_a_dense_mask(monkeypatch, flash_on_the_cpu, varlen
 @pytest.mark.parametrize("spans", [NO_SPANS, SPANS])
 def test_bf16_on_the_cpu_keeps_large_scores_exact(monkeypatch, spans):
     """Every score is near 180, where bf16 steps by 1, so rounded scores would be off by tens of percent."""
-    monkeypatch.setattr(kernels, "has_native_bf16", lambda: True)
+    monkeypatch.setattr(routes, "has_native_bf16", lambda: True)
     torch.manual_seed(0)
     plan, attention_options = shard(batch(1, spans), 0, 1, Costs()).plan, AttentionOptions(0.3)
     q, k, v = (torch.randn(sum(LENGTHS), heads, 8).bfloat16() for heads in (4, 2, 2))
@@ -142,9 +149,7 @@ def test_bf16_on_the_cpu_keeps_large_scores_exact(monkeypatch, spans):
             document[start:end, start:end] = True
     with Watch() as watch:
         heads_first = (tensor.transpose(0, 1)[None] for tensor in inputs)
-        found = planned_attention(None, *heads_first, None, spanloom=context(plan), scaling=attention_options.scale)[0][
-            0
-        ]
+        found = planned(context(plan), *heads_first, scaling=attention_options.scale)[0]
     expected = dense(*(tensor.double() for tensor in inputs), visible, attention_options)
     weights = torch.randn_like(found)
     results = [(output, *torch.autograd.grad(output, inputs, weights)) for output in (found, expected)]
@@ -155,7 +160,7 @@ def test_bf16_on_the_cpu_keeps_large_scores_exact(monkeypatch, spans):
 
 def test_a_window_over_spans_is_kept_from_the_cuda_kernel():
     query, plan = torch.empty(1, 4, 8, dtype=torch.bfloat16), shard(batch(1, SPANS), 0, 1, Costs()).plan
-    assert varlen_obstacle(query, query, plan, AttentionOptions(1.0, window=9)) == "a window over bidirectional spans"
+    assert varlen_obstacle(query, plan, AttentionOptions(1.0, window=9)) == "a window over bidirectional spans"
 
 
 def branches(count, prefix):
@@ -174,9 +179,9 @@ class Watch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        if func.namespace == "torch_attn" or "flash" in func.__name__:
+        if func.namespace == "torch_attn" or "flash" in func.__name__ or "efficient" in func.__name__:
             self.calls.append(func.__name__)
-        for tensor in tree_leaves(result):
+        for tensor in filter(torch.is_tensor, tree_leaves(result)):
             self._live[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
         self.peak = max(self.peak, sum(self._live.values()))
         return result
@@ -186,14 +191,14 @@ class Watch(TorchDispatchMode):
 @pytest.mark.parametrize(("device", "native_bf16"), [("cpu", False), ("cpu", True), ("meta", True)])
 def test_many_branches_on_one_prefix_do_not_each_keep_its_keys(monkeypatch, device, native_bf16, recompute):
     """The meta device takes the CUDA path."""
-    monkeypatch.setattr(kernels, "has_native_bf16", lambda: native_bf16)
+    monkeypatch.setattr(routes, "has_native_bf16", lambda: native_bf16)
     plan = moved(branches(200, 1000), torch.device(device))
     inputs = [
         torch.ones(1, heads, 1600, 64, device=device, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2, 2)
     ]
 
     def layer(*inputs):
-        return planned_attention(None, *inputs, None, spanloom=context(plan))[0]
+        return planned(context(plan), *inputs)
 
     def logged(kernel):
         return lambda *args, **kwargs: watch.calls.append(kernel.__name__) or kernel(*args, **kwargs)
@@ -253,8 +258,41 @@ def test_off_the_cpu_a_layer_is_one_varlen_call_in_bf16_and_one_more_for_spans(s
     inputs = [torch.empty(1, heads, 637, 8, device="meta", dtype=dtype, requires_grad=True) for heads, dtype in kinds]
     own = context(plan)
     with Watch() as watch:
-        output, _ = planned_attention(None, *inputs, None, spanloom=own, sliding_window=window)
+        output = planned(own, *inputs, sliding_window=window)
         gradients = torch.autograd.grad(output.sum(), inputs)
     assert watch.calls == ["_varlen_attn.default"] * calls + ["_varlen_attn_backward.default"] * calls
-    assert (output.shape, output.dtype) == ((1, 637, 4, 8), torch.bfloat16) and not own.observed.obstacles
+    assert (output.shape, output.dtype) == ((1, 637, 4, 8), torch.bfloat16) and not own.observed.slow
     assert [gradient.shape for gradient in gradients] == [tensor.shape for tensor in inputs]
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize(("spans", "window"), [(NO_SPANS, None), (NO_SPANS, 20), (SPANS, None)])
+def test_flex_attention_gives_what_the_segments_do(spans, window):
+    """Forwards only, since it has no backward pass on a CPU. Half of the keys are another CP rank's."""
+    torch.manual_seed(0)
+    plan = shard(batch(2, spans), 0, 2, Costs()).plan
+    own, options = context(replace(plan, exchange=None)), AttentionOptions(0.3, window, softcap=0.7)
+    q, k, v = torch.randn(sum(plan.query_lengths), 4, 16), *torch.randn(2, plan.key_index.max() + 1, 2, 16)
+    torch.testing.assert_close(*(attend(q, k, v, own, options, varlen) for varlen in (True, False)))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "sinks", "kernel"),
+    [
+        ((24, 24, 16), False, "_varlen_attn"),
+        ((8, 8, 8), True, "_varlen_attn"),
+        ((512,) * 3, False, "_efficient_attention"),
+    ],
+    ids=["latent attention", "sinks", "wide heads"],
+)
+def test_off_the_cpu_these_take_one_fused_call_too(sizes, sinks, kernel):
+    own = context(shard(batch(1), 0, 1, Costs()).to(torch.device("meta")).plan)
+    meta = {"device": "meta", "dtype": torch.bfloat16, "requires_grad": True}
+    inputs = [torch.empty(1, heads, 637, size, **meta) for heads, size in zip((4, 2, 2), sizes, strict=True)]
+    extra = [torch.empty(4, **meta)] if sinks else []
+    with Watch() as watch:
+        output = planned(own, *inputs, s_aux=next(iter(extra), None))
+        gradients = torch.autograd.grad(output.sum(), inputs + extra)
+    assert all(call.startswith(kernel) for call in watch.calls) and sum("backward" in call for call in watch.calls) == 1
+    assert output.shape == (1, 637, 4, sizes[2]) and not own.observed.slow
+    assert [gradient.shape for gradient in gradients] == [tensor.shape for tensor in inputs + extra]

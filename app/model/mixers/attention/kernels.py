@@ -8,9 +8,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from app.batching.attention_plan import AttentionPlan, Call, Segment
+from app.batching.attention_plan import Call, Segment
 from app.compat.attention import Offsets, cpu_flash_backward, cpu_flash_forward, varlen_backward, varlen_forward
-from app.model.matmul import has_native_bf16
 from app.model.mixers.attention.cpu_bf16 import blocked_backward, blocked_forward
 from app.model.mixers.attention.segment import AttentionOptions, attend_segment, heads_first
 
@@ -34,43 +33,6 @@ class Kernel(Protocol):
     def backward(
         self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor
     ) -> Gradients: ...
-
-
-def varlen_obstacle(query: Tensor, value: Tensor, plan: AttentionPlan, options: AttentionOptions) -> str | None:
-    """What keeps the CUDA kernel from running this layer, if anything does."""
-    dim, spans = query.shape[-1], not all(call.causal for call in plan.calls)
-    obstacles = {
-        "fp32": query.dtype is torch.float32,
-        "soft-capped scores": options.softcap is not None,
-        "attention sinks": options.sinks is not None,
-        "attention dropout": options.dropout > 0,
-        "a window over bidirectional spans": options.window is not None and spans,
-        "this head size": dim % 8 != 0 or dim > 256 or dim != value.shape[-1],
-        "GPUs before Ampere": query.is_cuda and torch.cuda.get_device_capability(query.device) < (8, 0),
-    }
-    return next((name for name, applies in obstacles.items() if applies), None)
-
-
-def attention_dtype(value: Tensor, plan: AttentionPlan, options: AttentionOptions) -> torch.dtype:
-    """That of the values. On the CPU it is fp32 unless `CpuBlocked` can run, since torch's kernel is slow in bf16."""
-    if value.is_cpu and not (has_native_bf16() and options.is_plain(max(plan.key_lengths))):
-        return torch.float32
-    return value.dtype
-
-
-def segment_kernels(query: Tensor, value: Tensor, plan: AttentionPlan, options: AttentionOptions) -> list[Kernel]:
-    """One for each segment, for where `Varlen` cannot run."""
-    seed = int(torch.randint(2**62, ())) if options.dropout else 0
-
-    def kernel(number: int, segment: Segment) -> Kernel:
-        if query.is_cpu and options.is_plain(len(segment.keys)):
-            if query.dtype is torch.bfloat16:
-                return CpuBlocked(segment, options.scale)
-            if query.shape[-1] == value.shape[-1]:
-                return CpuFlash(segment, options.scale)
-        return Recomputed(segment, options, seed + number)
-
-    return [kernel(number, segment) for number, segment in enumerate(plan.segments())]
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class AttentionOptions:
 def attend_segment(query: Tensor, key: Tensor, value: Tensor, ahead: int | None, options: AttentionOptions) -> Tensor:
     """`ahead` is the segment's: None if it is causal."""
     if query.is_cuda:  # CUDA's memory-efficient SDPA kernel does not take grouped heads
-        key, value = _repeat_heads(key, query.shape[1]), _repeat_heads(value, query.shape[1])
+        key, value = repeat_heads(key, query.shape[1]), repeat_heads(value, query.shape[1])
     if ahead is None:
         blocks = _attend_causally(query, key, value, options)
     else:
@@ -111,15 +111,15 @@ def _sdpa(
 def _written_out(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, options: AttentionOptions) -> Tensor:
     """For soft caps and sinks, which no fused kernel takes."""
     heads = query.shape[1]
-    scores = torch.einsum("qhd,khd->hqk", query, _repeat_heads(key, heads)).float() * options.scale
+    scores = torch.einsum("qhd,khd->hqk", query, repeat_heads(key, heads)).float() * options.scale
     if options.softcap is not None:
         scores = torch.tanh(scores / options.softcap) * options.softcap
     scores = scores + bias
     if options.sinks is not None:
         scores = torch.cat([scores, options.sinks.float().view(-1, 1, 1).expand(-1, len(query), 1)], dim=-1)
     weights = F.dropout(scores.softmax(dim=-1)[..., : len(key)], options.dropout)
-    return torch.einsum("hqk,khd->qhd", weights.to(value.dtype), _repeat_heads(value, heads))
+    return torch.einsum("hqk,khd->qhd", weights.to(value.dtype), repeat_heads(value, heads))
 
 
-def _repeat_heads(tensor: Tensor, heads: int) -> Tensor:
+def repeat_heads(tensor: Tensor, heads: int) -> Tensor:
     return tensor if tensor.shape[1] == heads else tensor.repeat_interleave(heads // tensor.shape[1], dim=1)

@@ -4,7 +4,7 @@ The keys are gathered for one block of segments at a time, and again in the back
 kernel call. Tensors are [tokens, heads, dim].
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,9 +12,7 @@ from torch import Tensor
 
 from app.batching.attention_plan import AttentionPlan, Exchange
 from app.model.mixers.attention.kernels import Kernel
-
-AllToAll = Callable[[Tensor, Sequence[int], Sequence[int]], Tensor]
-"""From rows, and how many go to and come from each rank of the CP group, to the rows received."""
+from app.model.mixers.context import AllToAll
 
 
 class SharedKeyAttention(torch.autograd.Function):
