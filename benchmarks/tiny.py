@@ -91,7 +91,13 @@ def tiny_model(model_type: str, **changes: Any) -> PreTrainedModel:
     if size > _MOST_PARAMETERS:
         raise ValueError(f"it still has {size:,} parameters")
     torch.manual_seed(0)
-    return vendor_class(config)(config)
+    model = vendor_class(config)(config)
+    # As initialised, a scan forgets within a token or two, which would hide a wrong state. The gradient of so steep
+    # a decay is also mostly rounding, in the stock model too.
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            parameter.data.uniform_(0.01, 0.2).log_()
+    return model
 
 
 def _shrunk(config: PreTrainedConfig) -> dict[str, Any]:

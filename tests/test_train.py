@@ -32,6 +32,7 @@ def test_the_main_recipe_trains_a_tiny_qwen3(tmp_path, qwen):
     assert "holds a finished run" in again.stderr and metrics(folder)[0] == steps
 
 
+@pytest.mark.long
 def test_the_main_recipe_trains_smollm2(tmp_path, smollm2):
     small = ["train.max_steps=2", "train.batch_size=2", "dataset.eval_split='train[:2]'", "train.show_answers=0"]
     small += ["checkpoint.every=null"]

@@ -18,7 +18,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizer
 from app.compat.models import find_file
 from app.config import ModelConfig
 from app.messages import first_line, warn
-from app.model.loading import as_ids, load_tokenizer, overridden_config
+from app.model.loading import as_ids, load_tokenizer, overridden_config, saved_config
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack", ".ot", ".tflite")
 _NOT_COPIED = (*_WEIGHTS, ".index.json", ".jsonl", ".parquet", ".arrow", ".csv", ".nemo", ".onnx_data")
@@ -56,7 +56,7 @@ def copy_model_files(base: ModelConfig, folder: Path) -> None:
 def patch_config(base: ModelConfig, trained: PreTrainedConfig, dtype: str | None, folder: Path) -> None:
     """`dtype` is None where each tensor keeps its type."""
     with _patched(folder / "config.json") as settings:
-        settings |= overridden_config(base)
+        _apply_changes(settings, saved_config(base), overridden_config(base))
         text = settings.get("text_config") if isinstance(settings.get("text_config"), dict) else settings
         assert text is not None
         vocabulary = trained.get_text_config().vocab_size
@@ -68,6 +68,15 @@ def patch_config(base: ModelConfig, trained: PreTrainedConfig, dtype: str | None
             if dtype is not None:
                 keys = [key for key in ("dtype", "torch_dtype") if key in own]
                 own.update(dict.fromkeys(keys or (["dtype"] if own is settings else []), dtype))
+
+
+def _apply_changes(written: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> None:
+    """Only those, since transformers decodes some values as it reads them, such as its spelling of infinity."""
+    for key, value in after.items():
+        if key == "text_config" and isinstance(written.get(key), dict):
+            _apply_changes(written[key], before[key], value)
+        elif key not in before or value != before[key]:
+            written[key] = value
 
 
 def write_generation_config(

@@ -1,5 +1,6 @@
 """The groups and recipes that there are to choose from."""
 
+import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -42,9 +43,12 @@ _COMMON = {
 
 def defaults() -> DictConfig:
     """The schema's values without its types. Hydra merges plain values, and `typed` then reports any mistake."""
-    return OmegaConf.create(
-        cast(dict[str, Any], OmegaConf.to_container(OmegaConf.structured(Config), enum_to_str=True))
-    )
+    return OmegaConf.create(_plain_defaults())
+
+
+@functools.cache
+def _plain_defaults() -> dict[str, Any]:
+    return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.structured(Config), enum_to_str=True))
 
 
 def register(arguments: Sequence[str]) -> list[str]:

@@ -40,7 +40,7 @@ def _converted(schema: type, name: str, annotation: Any, value: Any, key: str) -
     if value is None and NoneType in choices:
         return None
     kind = get_origin(choices[0]) or choices[0]
-    if kind is dict and isinstance(value, dict):
+    if kind in (dict, bool, int, float) and type(value) is kind:
         return value
     if issubclass(kind, Enum):
         # OmegaConf also reads a member with its class's name in front.

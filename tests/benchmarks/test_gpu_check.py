@@ -1,6 +1,8 @@
 import os
 import time
 
+import pytest
+
 from benchmarks.gpu import engine
 from benchmarks.gpu.bench import Bench
 from benchmarks.gpu.runner import run_cases
@@ -23,6 +25,7 @@ def hangs(bench):
     time.sleep(600)
 
 
+@pytest.mark.long
 def test_a_failed_case_is_reported_and_the_rest_go_on(tmp_path, capsys):
     cases = {"raises": raises, "crashes": crashes, "fsdp": engine.fsdp}
     assert run_cases(cases, rehearsal(tmp_path), limit=600) == ["raises", "crashes"]

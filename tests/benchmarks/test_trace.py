@@ -12,6 +12,7 @@ def total(found, kind, field):
     return sum(getattr(kernel, field) for kernel in found.kernels if kernel.kind is kind)
 
 
+@pytest.mark.long
 def test_the_cuda_path_multiplies_what_is_needed_and_compiling_moves_fewer_bytes(tmp_path):
     """The needed arithmetic comes from a formula, and the traced from the operators that ran."""
     job = make_job(tmp_path, SHAPE, Workload(4, short_chat))

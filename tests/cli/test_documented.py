@@ -78,6 +78,7 @@ def test_a_command_parses_and_composes(monkeypatch, name, words):
 
 
 @pytest.mark.parametrize(("name", "words"), README, ids=lambda value: "".join(value)[:60])
+@pytest.mark.long
 def test_a_command_of_the_readme_runs_on_a_tiny_model(tmp_path, qwen, name, words):
     write_lines(tmp_path / "chats.jsonl", read_lines(ORDERS)[:8])
     small = [f"model.name_or_path={qwen}", "train.max_steps=1", "train.show_answers=0"]

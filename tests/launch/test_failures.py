@@ -25,6 +25,7 @@ def test_a_mistake_is_a_short_message(tmp_path, arguments, message):
     assert message in said and len(said.splitlines()) < 25
 
 
+@pytest.mark.long
 def test_a_model_with_its_own_attention_is_refused_under_thd_and_trains_under_bshd(tmp_path):
     """In one sweep, whose failed job does not stop the next."""
     arguments = [f"model.name_or_path={save_tiny(tmp_path / 'm', 'bloom')}", "train.max_steps=2", "output_dir=out"]

@@ -162,7 +162,7 @@ def adapter_values(model):
 
 def with_adapter(model, lora, adapted):
     """peft's own, put on by its usual call, on the layers that have a name in `adapted`."""
-    tables = ["embed_tokens"] + ["lm_head"] * (not model.config.tie_word_embeddings)
+    tables = ["embed_tokens"] + ["lm_head"] * (not model.config.get_text_config().tie_word_embeddings)
     layers = [name.partition(".lora_A")[0] for name in adapted if ".lora_A" in name]
     tokens = {table: list(TRAINED_TOKENS) for table in tables} if lora.train_tokens else None
     settings = peft.LoraConfig(r=4, lora_alpha=8, target_modules=layers, trainable_token_indices=tokens)
@@ -244,6 +244,4 @@ def runs_in(layout, case):
     """Three and four ranks are slow on two cores, so they leave out what differs from another case only in its data."""
     if layout in ("cp3", "fsdp") and case.startswith(("prefix-", "semi-", "text-")):
         return case in ("prefix-thd", "semi-bshd")
-    if layout == "cp3" and case.startswith("lora-"):
-        return False
-    return not (layout == "dp2" and case.startswith("hybrid-") and "lonely" not in case)
+    return not (layout == "cp3" and case.startswith("lora-"))

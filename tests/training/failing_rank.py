@@ -37,7 +37,7 @@ def failing(case, engine):
     # In the first layer: forwards, the second's collectives are still to come, and backwards they are over.
     chosen = engine.mesh.rank == engine.mesh.size - 1
     if chosen:
-        layer = ModelTraits(engine.model).decoder_layers[0]
+        layer = ModelTraits(engine.model).backbone.layers[0]
         (layer.linear_attn if "hybrid" in case else layer.self_attn).register_forward_hook(after_attention)
     yield
     assert engine.execution.memory == CHEAPER and len(failures) == chosen

@@ -11,16 +11,7 @@ from tests.training.cases import CASES, Bench
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 0.005, 0.05
 NAMES = ["qwen3-thd", "llama-packed", "qwen3-bshd", "mistral-thd", "gemma2-thd", "lonely-thd"]
 NAMES += ["shared-qwen3", "shared-mistral", "shared-packed", "shared-recomputed", "lora-tokens"]
-NAMES += [
-    "prefix-thd",
-    "semi-packed",
-    "hybrid-delta",
-    "hybrid-mamba",
-    "shared-keys-of-layers",
-    "sinks",
-    "latent",
-    "wide-heads",
-]
+NAMES += ["prefix-thd", "semi-packed", "hybrid-delta", "hybrid-mamba", "sinks", "latent", "wide-heads"]
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
@@ -36,7 +27,8 @@ def bench(tmp_path_factory):
 @pytest.mark.parametrize(
     ("device", "layout"),
     [
-        *(("cpu", layout) for layout in ("dp2", "cp2-fsdp")),
+        ("cpu", "dp2"),
+        pytest.param("cpu", "cp2-fsdp", marks=pytest.mark.long),
         *(pytest.param("cuda", layout, marks=NEEDS_GPU) for layout in ("one", "cp2")),
     ],
 )

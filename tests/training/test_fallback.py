@@ -34,7 +34,7 @@ def bench(tmp_path_factory):
 
 @pytest.mark.parametrize("case", FAILING)
 @pytest.mark.parametrize(
-    "layout", ["one", "dp2", *(pytest.param(name, marks=pytest.mark.long) for name in ("cp2", "dp2-fsdp", "hsdp"))]
+    "layout", ["one", *(pytest.param(name, marks=pytest.mark.long) for name in ("dp2", "cp2", "dp2-fsdp", "hsdp"))]
 )
 def test_after_one_rank_runs_out_of_memory_all_have_the_stock_models_gradient(bench, layout, case):
     results = bench.results(layout, case)
