@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch.profiler import ProfilerActivity, profile
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from app.config import Config
 from app.config.resolved import resolve
@@ -28,6 +28,13 @@ from benchmarks.workloads import WORDS, Workload, chat, dataset_settings
 DOCUMENT = 16_384
 BRANCHES, PREFIX = 200, 1000
 SMALL = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 6, "vocab_size": 512}
+_SCAN = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
+FAMILIES: dict[str, dict[str, int]] = {"llama": {}, "qwen3_5_text": _SCAN}
+
+
+def _small_model(family: str) -> PreTrainedModel:
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SMALL, **heads, **FAMILIES[family]))
 
 
 def peak_bytes(work: Callable[[], object]) -> int:
@@ -38,10 +45,10 @@ def peak_bytes(work: Callable[[], object]) -> int:
     return int(np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).max())
 
 
-def long_document(job: tuple[int, Path]) -> None:
-    cp, folder = job
+def long_document(job: tuple[int, str, Path]) -> None:
+    cp, family, folder = job
     mesh = Mesh.join(Topology(cp=cp))
-    model = AutoModelForCausalLM.from_config(LlamaConfig(**SMALL, num_attention_heads=4, num_key_value_heads=2))
+    model = _small_model(family)
     engine = engine_for(PendingModel(model), resolve(Config()), mesh, pad_id=0)
     sample = Sample(np.arange(DOCUMENT, dtype=np.int32) % 512, np.arange(DOCUMENT) > 0)
     batch = engine.batcher.shard(engine.batcher.collate([sample], share_prefixes=False), mesh.cp_rank)
@@ -51,7 +58,7 @@ def long_document(job: tuple[int, Path]) -> None:
 
 def many_branches(shared: bool) -> int:
     """The peak of one micro-batch. Without sharing, it has as many samples as give about the same computed tokens."""
-    model = AutoModelForCausalLM.from_config(LlamaConfig(**SMALL, num_attention_heads=4, num_key_value_heads=2))
+    model = _small_model("llama")
     engine = engine_for(PendingModel(model), resolve(Config()), Mesh(torch.device("cpu")), pad_id=0)
     rows = [np.array([0] * PREFIX + [number + 1] * 3, dtype=np.int32) for number in range(BRANCHES if shared else 2)]
     samples = [Sample(ids, np.arange(len(ids)) >= PREFIX) for ids in rows]
@@ -61,12 +68,14 @@ def many_branches(shared: bool) -> int:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as name:
+    for family in FAMILIES:
         peaks = []
-        for cp in (1, 2):
-            launch((cp, Path(name)), Topology(cp=cp), module="benchmarks.memory")
-            peaks.append(max(int(path.read_text()) for path in Path(name).glob(f"{cp}-*")) / 2**20)
-        print(f"{DOCUMENT:,} tokens: {peaks[0]:.0f} MiB at CP 1, {peaks[1]:.0f} at CP 2 ({peaks[1] / peaks[0]:.2f})")
+        with tempfile.TemporaryDirectory() as name:
+            for cp in (1, 2):
+                launch((cp, family, Path(name)), Topology(cp=cp), module="benchmarks.memory")
+                peaks.append(max(int(path.read_text()) for path in Path(name).glob(f"{cp}-*")) / 2**20)
+        one, two = peaks
+        print(f"{DOCUMENT:,} tokens on {family}: {one:.0f} MiB at CP 1, {two:.0f} at CP 2 ({two / one:.2f})")
 
     for shared in (True, False):
         samples = f"{BRANCHES} samples that share" if shared else "2 samples that do not share"

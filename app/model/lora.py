@@ -78,7 +78,7 @@ def _targets(model: PreTrainedModel, wanted: Sequence[str] | None) -> list[str]:
 
 
 def _loadable(model: PreTrainedModel, layers: Sequence[str]) -> list[str]:
-    saved = {f"{_PREFIX}{layer}.lora_A.weight": layer for layer in layers}
+    saved = {f"{layer}.lora_A.weight": layer for layer in layers}
     return [saved[name] for name in surviving_names(model, saved)]
 
 
@@ -148,13 +148,9 @@ def save_adapter(model: PreTrainedModel, base: ModelConfig, folder: Path | None)
     if folder is None:
         return
     saved = peft.get_peft_model_state_dict(model, state, save_embedding_layers=False)
-    tensors = {_PREFIX + name: tensor.clone() for name, tensor in saved.items()}
-    names = surviving_names(model, tensors)
-    save_file(
-        {names.get(name, name): tensor for name, tensor in tensors.items()},
-        folder / "adapter_model.safetensors",
-        {"format": "pt"},
-    )
+    names = surviving_names(model, saved)
+    tensors = {_PREFIX + names.get(name, name): tensor.clone() for name, tensor in saved.items()}
+    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
     settings, location = copy(model.peft_config[_ADAPTER]), Path(base.name_or_path).expanduser()
     settings.base_model_name_or_path = str(location.absolute()) if location.exists() else base.name_or_path
     settings.revision, settings.inference_mode = base.revision, True
