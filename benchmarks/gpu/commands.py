@@ -112,7 +112,7 @@ def out_of_memory(bench: Bench) -> str:
 
 
 def _require_fast_path(run: Run) -> None:
-    for warning in ("varlen_attn does not support", "Retrying the step"):
+    for warning in ("No fused kernel takes", "Retrying the step"):
         assert warning not in run.log, run.line(warning)
 
 
