@@ -162,7 +162,8 @@ def adapter_values(model):
 
 def with_adapter(model, lora, adapted):
     """peft's own, put on by its usual call, on the layers that have a name in `adapted`."""
-    tables = ["embed_tokens"] + ["lm_head"] * (not model.config.get_text_config().tie_word_embeddings)
+    tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    tables = ["embed_tokens"] if tied else ["embed_tokens", "lm_head"]
     layers = [name.partition(".lora_A")[0] for name in adapted if ".lora_A" in name]
     tokens = {table: list(TRAINED_TOKENS) for table in tables} if lora.train_tokens else None
     settings = peft.LoraConfig(r=4, lora_alpha=8, target_modules=layers, trainable_token_indices=tokens)
