@@ -25,7 +25,7 @@ def divergence(number: int, results: dict[str, float], step: Step, folder: Path,
         records += f"; and the rest in {listing}"
         if mesh.is_main:
             listing.write_text("\n".join(origins) + "\n", encoding="utf-8", errors="backslashreplace")
-        mesh.barrier()  # the first rank to fail ends the others
+    mesh.barrier()  # the first rank to fail ends the others, even in the middle of a write
     return UserError(
         f"Step {number} has loss {results['loss']} and gradient norm {results['grad_norm']}, so the run stops with no "
         f"export. Its checkpoints are unchanged. Lower optimizer.lr, or look at the step's {len(origins)} records: "

@@ -77,6 +77,7 @@ class Trainer:
         for number, rank_step in enumerate(steps, start=self.progress.step + 1):
             results = self.engine.backward(rank_step)
             if not math.isfinite(sum(results.values())):
+                saver.wait()
                 raise divergence(number, results, rank_step.step, self.start.outputs.folder, self.mesh)
             if number == self.start.progress.step + 1:
                 check_gradients(self.engine)
