@@ -1,11 +1,12 @@
 """What Spanloom says to its user."""
 
+import io
 import os
 import re
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 
 # Control characters, and the marks that reorder text: data must not steer the terminal.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -31,6 +32,10 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
+def in_bytes(size: float) -> str:
+    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+
+
 def say(text: str) -> None:
     print(printable(text), flush=True)
 
@@ -50,6 +55,12 @@ def quiet_on_closed_pipe() -> Iterator[None]:
             sys.stdout.flush()
     except BrokenPipeError:
         sys.exit(closed_pipe())
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        yield
 
 
 def warn(text: str) -> None:

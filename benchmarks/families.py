@@ -30,13 +30,14 @@ from transformers.models.auto import modeling_auto
 
 from app.batching.sampler import epoch_steps
 from app.checkpoint.export import Exporter
+from app.checkpoint.values import LiveValues
 from app.config import CollatorConfig, Config, DatasetConfig, LoraConfig, ModelConfig
 from app.config.resolved import resolve
 from app.data.corpus import Corpus
+from app.launch.decision import plan_execution
 from app.launch.devices import find_device
 from app.launch.fitting import fitted
 from app.launch.job import prepare_job
-from app.launch.planner import plan_execution
 from app.messages import UserError, first_line
 from app.parallel.mesh import Mesh
 from app.training.build import build_engine
@@ -100,7 +101,7 @@ def _compare(folder: Path, kind: type[PreTrainedModel], rank: int | None) -> tup
     engine.backward(step)
     found = {name: p.grad for name, p in engine.model.named_parameters() if p.grad is not None}
 
-    exporter = Exporter(engine.loss_model, engine.mesh, given.model, job.tokenizer, [], job.tokens)
+    exporter = Exporter(LiveValues(engine.model), config.model, job.tokenizer, [], job.tokens)
     out.mkdir()
     exporter.whole(out) if rank is None else exporter.adapter(out)
     stock = kind.from_pretrained(base, attn_implementation="eager")

@@ -13,6 +13,7 @@ from benchmarks.workloads import TEMPLATE, chat, words, write_records
 _SHAPE = {"num_hidden_layers": 12, "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 8192}
 _SHAPE |= {"hidden_size": 512, "intermediate_size": 1536}
 _EXPERTS = {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+_HYBRID = {"model_type": "qwen3_5_text", "num_hidden_layers": 4, "linear_num_key_heads": 4, "linear_num_value_heads": 8}
 CASES = [
     ("dense", ""),
     ("dense", "collator.max_tokens=512"),
@@ -21,7 +22,12 @@ CASES = [
     ("dense", "parallel.dp=2"),
     ("dense", "parallel.cp=2 parallel.shard=true train.batch_size=1"),
     ("dense", "parallel.dp=4 parallel.shard=true"),
+    ("dense", "lora.rank=16 model.quantize=nf4"),
+    ("hybrid", ""),
     ("experts", "parallel.dp=2 parallel.shard=true"),
+    ("experts", "parallel.dp=2 parallel.shard=true parallel.ep=2"),
+    ("64-experts", "parallel.dp=2 parallel.shard=true"),
+    ("64-experts", "parallel.dp=2 parallel.shard=true parallel.ep=2"),
 ]
 _STEPS = 3
 
@@ -37,6 +43,8 @@ def estimates(folder: Path, cases: list[tuple[str, str]]) -> None:
     (folder / "template.jinja").write_text(TEMPLATE)
     save_model(folder / "dense", _SHAPE)
     save_model(folder / "experts", _SHAPE | _EXPERTS)
+    save_model(folder / "64-experts", _SHAPE | _EXPERTS | {"num_experts": 64, "num_hidden_layers": 4})
+    save_model(folder / "hybrid", _SHAPE | _HYBRID)
     print(
         "| Model | Settings | Estimated MiB | Resident | Error | Estimated traffic | Sent | Error |\n"
         + "|---" * 8

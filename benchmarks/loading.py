@@ -16,6 +16,7 @@ from app.checkpoint.outputs import Outputs
 from app.checkpoint.resume import StartState
 from app.checkpoint.saver import Saver
 from app.checkpoint.state import TrainState
+from app.checkpoint.values import LiveValues
 from app.config import Config, ModelConfig, ParallelConfig
 from app.config.resolved import ResolvedConfig, resolve
 from app.launch.launcher import launch
@@ -41,7 +42,7 @@ def measure(job: tuple[ResolvedConfig, Path]) -> None:
     engine = build_engine(config, mesh, 0, NewTokens())
     figures["Loaded"] = peak_mib()
     tokenizer = AutoTokenizer.from_pretrained(config.model.base.name_or_path)
-    Exporter(engine.loss_model, mesh, config.model.base, tokenizer, [], NewTokens()).whole(
+    Exporter(LiveValues(engine.model), config.model, tokenizer, [], NewTokens()).whole(
         Path(tempfile.mkdtemp(dir=folder)) if mesh.is_main else None
     )
     figures["Exported"] = peak_mib()

@@ -32,7 +32,7 @@ def test_a_recipe_lowers_its_loss(tmp_path, monkeypatch, files, recipe):
     kind = configure(f"+recipe={recipe}", "dataset.path=x").dataset.kind
     settings = f"""+recipe={recipe} model.name_or_path={files}/model dataset.split=train dataset.eval_split=train
         dataset.path={files / kind}{".jsonl" * (kind is not DatasetKind.indexed)}
-        parallel.cp=1 train.max_steps=2 optimizer.lr=1e-3 train.show_answers=0"""
+        parallel.cp=1 parallel.ep=1 train.max_steps=2 optimizer.lr=1e-3 train.show_answers=0"""
     train(tmp_path, settings)
     before, after = metrics(tmp_path)[1]
     assert after["eval_loss"] < before["eval_loss"] and (tmp_path / "model" / "model.safetensors").exists()

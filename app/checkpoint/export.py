@@ -16,20 +16,21 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from app.checkpoint import side_files
+from app.checkpoint.values import ModelValues
 from app.compat.models import StoredName, as_stored, stored_names
-from app.config import ExportType, ModelConfig
+from app.config import ExportType
+from app.config.resolved import ModelSpec
 from app.messages import UserError, say
-from app.model.forward import ModelWithLoss
-from app.model.loading import empty_model, load_config, random_model
-from app.model.lora import merged, plain_tensors, save_adapter
+from app.model.build import PendingModel, with_new_tokens
+from app.model.loading import empty_model, load_config, load_model, random_model
+from app.model.lora import adapter_tensors, merged, save_adapter
 from app.model.stored import StoredTensors, weight_files
 from app.model.traits import Architecture, ModelTraits, by_layer
 from app.model.vocabulary import NewTokens
-from app.model.weights import read_layer
-from app.parallel.mesh import Mesh
+from app.model.weights import as_loaded
 
 # The bytes after which a file is closed. A file's tensors are all in host memory at once.
-_FILE_BYTES, _SHARDED_FILE_BYTES = 2**33, 2**28
+_FILE_BYTES, _LEAN_FILE_BYTES = 2**33, 2**28
 _TYPES = {ExportType.fp32: torch.float32, ExportType.bf16: torch.bfloat16, ExportType.fp16: torch.float16}
 
 Tensors = dict[str, Tensor]
@@ -40,39 +41,36 @@ class Exporter:
 
     def __init__(
         self,
-        loss_model: ModelWithLoss,
-        mesh: Mesh,
-        base: ModelConfig,
+        values: ModelValues,
+        spec: ModelSpec,
         tokenizer: PreTrainedTokenizerBase,
         stop_ids: Sequence[int],
         tokens: NewTokens,
         export_type: ExportType = ExportType.fp32,
     ) -> None:
-        self._model, self._base, self._tokenizer = loss_model.model, base, tokenizer
-        self._stop_ids, self._tokens, self._dtype = stop_ids, tokens, _TYPES.get(export_type)
-        self._sharded = mesh.topology.sharded
-        with loss_model.own_attention():
-            self._plain = empty_model(base, self._model.config)  # without any adapter
+        self._values, self._model, self._spec, self._base = values, values.model, spec, spec.base
+        self._tokenizer, self._stop_ids, self._tokens = tokenizer, stop_ids, tokens
+        self._dtype = _TYPES.get(export_type)
+        self._plain = with_new_tokens(PendingModel(empty_model(spec.base, load_config(spec.base))), tokens).model
         self._parameters = {name for name, _ in self._plain.named_parameters(remove_duplicate=False)}
-        self._stored = StoredTensors(base, weight_files(base) if mesh.is_main else [])
 
     def adapter(self, folder: Path | None) -> None:
-        save_adapter(self._model, self._base, folder)
+        save_adapter(self._model, self._values, self._base, folder)
         if folder is not None:
             self._write_tokenizer_and_stops(folder)
 
     def whole(self, folder: Path | None) -> None:
         """With any adapter merged in."""
         if folder is None:
-            for names in self._layers() if self._sharded else ():
-                self._gathered(names, {})
+            for names in self._layers() if self._values.needs_all_ranks else ():
+                self._fetched(names)
             return
         side_files.copy_model_files(self._base, folder)
         dtype = None if self._dtype is None else str(self._dtype).removeprefix("torch.")
         side_files.patch_config(self._base, self._plain.config, dtype, folder)
         self._write_tokenizer_and_stops(folder)
         groups = self._from_scratch() if self._base.random_init else self._patched()
-        _write_weights(groups, folder, _SHARDED_FILE_BYTES if self._sharded else _FILE_BYTES)
+        _write_weights(groups, folder, _FILE_BYTES if self._values.is_held_whole else _LEAN_FILE_BYTES)
 
     def advise(self) -> None:
         types = [self._stored.dtype(name) for name in self._stored.names]
@@ -86,15 +84,34 @@ class Exporter:
     def _layers(self) -> list[list[str]]:
         return by_layer(self._plain.state_dict())
 
-    def _gathered(self, names: Sequence[str], originals: Tensors) -> Tensors:
-        """Under the model's own names. Tied tensors are gathered once."""
-        tensors, ties, found = plain_tensors(self._model), self._plain.all_tied_weights_keys, Tensors()
-        for name in sorted(names, key=lambda name: name in ties):
-            if ties.get(name) in found:
-                found[name] = found[ties[name]]
-            else:
-                found[name] = merged(self._model, tensors, name, originals.get(name)).cpu()
-        return found
+    @functools.cached_property
+    def _stored(self) -> StoredTensors:
+        return StoredTensors(self._base, weight_files(self._base))
+
+    def _untied(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if self._plain.all_tied_weights_keys.get(name) not in names]
+
+    def _fetched(self, names: Sequence[str]) -> Tensors:
+        """What the run has of these tensors of the base model, and of their adapters."""
+        wanted = (own for name in self._untied(names) for own in (name, *adapter_tensors(self._model, name)))
+        return {name: self._values[name] for name in wanted if name in self._values}
+
+    def _trained(self, names: Sequence[str], stored_as: Sequence[str] = ()) -> Tensors:
+        """Under the model's own names. A frozen tensor that the run lacks, or has rounded, is the base's own."""
+        own, untied = self._fetched(names), self._untied(names)
+        rounded = [name for name in untied if name in own and own[name].dtype is torch.bfloat16]
+        lacking = [name for name in untied if name not in own]
+        if lacking or (rounded and not all(map(self._stored.is_bf16, stored_as))):
+            originals, tables = self._originals(stored_as), ModelTraits(self._plain).token_tables
+            for name in {*lacking, *rounded} & originals.keys():
+                own[name] = self._tokens.grown(originals[name]) if name in tables else originals[name]
+        found = {
+            name: merged(self._model, name, own.pop(name), [own[part] for part in adapter_tensors(self._model, name)])
+            for name in untied
+            if name in own
+        }
+        ties = self._plain.all_tied_weights_keys
+        return found | {name: found[ties[name]] for name in names if ties.get(name) in found}
 
     def _patched(self) -> Iterator[Tensors]:
         stored, homes = self._stored, stored_names(self._plain, self._stored.names)
@@ -103,7 +120,7 @@ class Exporter:
             by_target.setdefault(home.target, []).append(name)
         for layer in self._layers():
             names = [name for target in layer for name in by_target.get(target, ())]
-            new = self._as_in_base(self._gathered(layer, self._originals(names)), {name: homes[name] for name in names})
+            new = self._as_in_base(self._trained(layer, names), {name: homes[name] for name in names})
             yield {name: self._cast(name, new[name], stored.dtype(name), homes[name].target) for name in names}
 
         # What the base's own config would load, and the overridden one does not, is no longer part of the model.
@@ -113,13 +130,18 @@ class Exporter:
             if name not in homes and name not in cut:
                 yield {name: stored[name].bfloat16() if stored.is_quantized(name) else stored[name]}
 
-    def _originals(self, names: Sequence[str]) -> Tensors:
-        """The base's own values of frozen weights that the run held rounded to bf16."""
-        stored, held = self._stored, {parameter.dtype for parameter in self._model.parameters()}
-        if torch.bfloat16 not in held or all(stored.is_bf16(name) for name in names):
-            return {}
-        found, tables = read_layer(self._reader, stored, names), ModelTraits(self._plain).token_tables
-        return {name: self._tokens.grown(tensor) if name in tables else tensor for name, tensor in found.items()}
+    def _originals(self, stored_as: Sequence[str]) -> Tensors:
+        if self._base.random_init:
+            return self._initial_weights
+        found = as_loaded(self._reader, {name: self._stored[name] for name in stored_as})
+        ties = self._reader.all_tied_weights_keys.items()
+        return {source: found[target] for target, source in ties if target in found} | found
+
+    @functools.cached_property
+    def _initial_weights(self) -> Tensors:
+        """A random initialisation is drawn again, as the run drew it."""
+        torch.manual_seed(self._spec.seed)
+        return load_model(self._base, load_config(self._base)).state_dict()
 
     @functools.cached_property
     def _reader(self) -> PreTrainedModel:
@@ -145,7 +167,7 @@ class Exporter:
     def _from_scratch(self) -> Iterator[Tensors]:
         ties = self._plain.all_tied_weights_keys
         for layer in self._layers():
-            tensors = {name: t for name, t in self._gathered(layer, {}).items() if name not in ties}
+            tensors = {name: t for name, t in self._trained(layer).items() if name not in ties}
             cast = {name: self._cast(name, t, t.dtype, name) for name, t in tensors.items()}
             yield as_stored(self._plain, cast)
         if Architecture(self._plain.config).is_wrapper:

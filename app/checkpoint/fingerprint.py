@@ -24,8 +24,15 @@ Facts = dict[str, Any]
 
 TEMPLATE_DATE = "dataset.template_date"
 _INCIDENTAL = {"transformers_version", "_name_or_path", "_commit_hash"}
-# Earlier releases had neither, so a checkpoint without one is from a run that did not set it.
-_OWN_CODE_KEYS = ("objective._target_", "optimizer._target_")
+# The first release had none of these, so a checkpoint without one is from a run that had this value.
+_LATER_KEYS: Facts = {
+    "objective._target_": None,
+    "optimizer._target_": None,
+    "optimizer.name": "adamw",
+    "model.quantize": None,
+    "model.freeze": [],
+    "lora.experts": False,
+}
 
 
 class Digest(StrEnum):
@@ -60,7 +67,7 @@ class RunFingerprint:
     """The files of a stream."""
 
     def model_changes(self, old: "RunFingerprint") -> list[str]:
-        model = dict.fromkeys(_OWN_CODE_KEYS) | old.model
+        model = _LATER_KEYS | old.model
         if model[Digest.weights] == _digest([]):  # the first release found no files under `transformers_weights`
             del model[Digest.weights]
         architecture = dict.fromkeys(self.architecture) | old.architecture
@@ -99,6 +106,10 @@ def fingerprint_run(
         "objective.name": config.objective.name,
         "objective._target_": _without_folder(config.objective._target_),
         "optimizer._target_": _without_folder(config.optimizer._target_),
+        "optimizer.name": config.optimizer.name,
+        "model.quantize": base.quantize,
+        "model.freeze": sorted(base.freeze),
+        "lora.experts": lora.experts,
         "lora.rank": lora.rank,
         "lora.alpha": lora.alpha,
         "lora.targets": lora.targets and sorted(lora.targets),
@@ -122,7 +133,7 @@ def fingerprint_run(
         sources=_plain(sources),
         software=software(),
         held_out=_digest([corpus.digest for corpus in data.held_out.values()]),
-        tuning=_plain({key: value for key, value in tuning.items() if key not in _OWN_CODE_KEYS}),
+        tuning=_plain({key: value for key, value in tuning.items() if key not in _LATER_KEYS}),
         shards=shards,
     )
 

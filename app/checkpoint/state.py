@@ -3,7 +3,7 @@
 import copy
 import pickle
 import warnings
-from collections.abc import Collection
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
-from torch.distributed.tensor import DTensor
 
 from app.checkpoint.disk import explained
 from app.messages import UserError
+from app.model.weights import local_part
 from app.parallel.mesh import Mesh
 
 # One process is how a replicated model is meant to be saved, and how any is loaded.
@@ -53,11 +53,11 @@ class TrainState:
     def restore(self, folder: Path, seed: int) -> None:
         """`seed` is for ranks that are not those which saved."""
         mesh, optimizer = self._mesh, self._optimizer
-        saved = _saved_names(folder)
+        saved = saved_tensors(folder)
         get_optimizer_state_dict(self._model, optimizer)  # has the optimizer create its state, to load into
         with_state = {name.split("/")[1] for name in saved if name.startswith("optimizer/")}
         for name, parameter in self._trained().items():
-            if name not in with_state and _in_text_model(name) not in with_state:  # it never had a gradient
+            if name not in with_state and in_text_model(name) not in with_state:  # it never had a gradient
                 optimizer.state.pop(parameter, None)
 
         contents: dict[str, Any] = self.weights() | self._optimizer_state()
@@ -68,7 +68,7 @@ class TrainState:
         same_ranks = wanted == {name for name in saved if name.startswith("random/")}
         if same_ranks:
             contents |= {f"random/{mesh.rank}/{device}": state for device, state in generators.items()}
-        _load(contents, folder)
+        load_into(contents, folder)
 
         # Tensors were loaded in place. Other values were only replaced in `contents`.
         for name, parameter in self._trained().items():
@@ -84,14 +84,14 @@ class TrainState:
                 torch.cuda.set_rng_state(generators["cuda"], mesh.device)
 
     def restore_weights(self, folder: Path) -> None:
-        _load(self.weights(), folder)
+        load_into(self.weights(), folder)
 
     def require_finite(self, contents: dict[str, Any], step: int) -> None:
         """A finite gradient can still overflow a weight or the optimizer's state."""
         buffers = {f"model/{name}" for name, _ in self._model.named_buffers()}  # which may be limits, and infinite
         values = (value for name, value in contents.items() if name not in buffers)
         tensors = (value for value in values if isinstance(value, Tensor) and value.is_floating_point())
-        local = (tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in tensors)
+        local = map(local_part, tensors)
         device = self._mesh.device
         extremes = [bound.to(device, torch.float32) for tensor in local if tensor.numel() for bound in tensor.aminmax()]
         if self._mesh.all_reduce_max(not torch.stack(extremes).isfinite().all()):
@@ -120,19 +120,20 @@ class TrainState:
         return {"cpu": torch.get_rng_state(), **on_gpu}
 
 
-def _load(contents: dict[str, Any], folder: Path) -> None:
-    saved = _saved_names(folder)
-    names = {name: name if name in saved else _in_text_model(name) for name in contents}
+def load_into(contents: dict[str, Any], folder: Path) -> None:
+    saved = saved_tensors(folder)
+    names = {name: name if name in saved else in_text_model(name) for name in contents}
     wanted = {names[name]: value for name, value in contents.items()}
     with explained(f"load {folder}"):
         dcp.load(wanted, checkpoint_id=folder, no_dist=True)
     contents.update({name: wanted[names[name]] for name in contents})
 
 
-def _saved_names(folder: Path) -> Collection[str]:
-    return dcp.FileSystemReader(folder).read_metadata().state_dict_metadata.keys()
+def saved_tensors(folder: Path) -> Mapping[str, Any]:
+    """Each one's metadata, by name."""
+    return dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
 
 
-def _in_text_model(name: str) -> str:
+def in_text_model(name: str) -> str:
     """The first release trained some wrappers, such as Qwen3.5, as their text model, whose names are shorter."""
     return name.replace("language_model.", "", 1)

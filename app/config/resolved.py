@@ -31,6 +31,10 @@ class ModelSpec:
     seed: int = 0
 
     @property
+    def freezes_weights(self) -> bool:
+        return self.lora is not None or bool(self.base.freeze)
+
+    @property
     def precision(self) -> Precision:
         return Precision.bf16 if self.bf16 else Precision.fp32
 
@@ -67,6 +71,8 @@ class ResolvedConfig:
             given.train,
             precision=self.model.precision,
             activation_checkpointing=execution.memory.activation_checkpointing,
+            offload_activations=execution.memory.offload,
+            tile_mlp=execution.memory.tiled,
             compile=execution.compile,
         )
         parallel = replace(given.parallel, dp=self.topology.dp)

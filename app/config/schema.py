@@ -84,6 +84,15 @@ class ExportType(StrEnum):
     base = "base"
 
 
+class Quantize(StrEnum):
+    nf4 = "nf4"
+
+
+class Optimizer(StrEnum):
+    adamw = "adamw"
+    adamw8bit = "adamw8bit"
+
+
 class Logger(StrEnum):
     local = "local"
     wandb = "wandb"
@@ -104,6 +113,8 @@ class ModelConfig:
     config: dict[str, Any] = field(default_factory=dict)
     head: Head | None = None
     add_tokens: list[str] | None = None
+    quantize: Quantize | None = None
+    freeze: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -114,6 +125,7 @@ class LoraConfig:
     targets: list[str] | None = None
     train_tokens: bool | None = None
     merge: bool = True
+    experts: bool = False
 
 
 @dataclass
@@ -234,6 +246,7 @@ class ParallelConfig:
     machine_rank: int | None = None
     address: str | None = None
     timeout: int = 1800
+    ep: int = 1
 
 
 @dataclass
@@ -265,6 +278,7 @@ class OptimizerConfig:
     min_lr_ratio: float = 0.0
     _target_: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
+    name: Optimizer = Optimizer.adamw
 
 
 @dataclass
@@ -285,6 +299,8 @@ class TrainConfig:
     show_answers: int = 1
     dry_run: bool = False
     device_memory: float | None = None
+    offload_activations: bool | None = None
+    tile_mlp: bool | None = None
 
 
 @dataclass

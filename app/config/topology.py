@@ -1,5 +1,6 @@
 """How many ranks a run has and how they are arranged, settled from the config and the hardware."""
 
+import math
 from dataclasses import dataclass
 
 from app.arithmetic import round_up
@@ -27,6 +28,11 @@ class Topology:
     """The ranks over which FSDP spreads one copy of the model. 1 means no sharding."""
     timeout: int = ParallelConfig.timeout
     """Seconds that a collective waits for the other ranks."""
+    ep: int = 1
+    """The ranks over which each layer's experts are divided. It divides `shards`."""
+
+    def __str__(self) -> str:
+        return f"dp {self.dp} x cp {self.cp}" + (f", ep {self.ep}," if self.ep > 1 else "")
 
     @property
     def world_size(self) -> int:
@@ -64,7 +70,13 @@ def resolve_topology(parallel: ParallelConfig, hardware: Hardware, dry_run: bool
         shards = ranks_per_node if parallel.shard_within_machine else dp * cp
         if shards == 1:
             warn("parallel.shard has no effect on one rank.")
-    return Topology(dp, cp, nodes, shards, parallel.timeout)
+    if shards % parallel.ep:
+        ranks = "each node's ranks" if parallel.shard_within_machine else "parallel.dp x parallel.cp"
+        raise UserError(
+            f"parallel.ep={parallel.ep} must divide {ranks}, which is {shards}. Change the number of ranks, or add "
+            f"parallel.ep={math.gcd(shards, parallel.ep)}."
+        )
+    return Topology(dp, cp, nodes, shards, parallel.timeout, parallel.ep)
 
 
 def _dp_of_started_ranks(parallel: ParallelConfig, nodes: int, ranks_per_node: int) -> int:

@@ -1,12 +1,12 @@
 """What this node has to compute on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 import torch
 
-from app.config import Precision, TrainConfig
+from app.config import Config, Precision, TrainConfig
 from app.config.topology import Hardware
 
 # What a dry run plans for on a node that has no GPU: an 80 GB card.
@@ -29,12 +29,22 @@ def find_hardware(nodes: int, started_ranks: int | None = None) -> Hardware:
     return Hardware(gpus, gpus > 0 and torch.cuda.get_device_capability(0) >= (8, 0), nodes, started_ranks)
 
 
+def planned_hardware(config: Config) -> Hardware:
+    """For a dry run, which takes a GPU that is not here to be one that computes in bf16."""
+    found = find_hardware(config.parallel.machines or 1)
+    return replace(found, bf16=True) if not found.gpus and _plans_for_gpus(config.train) else found
+
+
+def _plans_for_gpus(train: TrainConfig) -> bool:
+    """bf16 is all but unused on a CPU, so it too is taken to mean that."""
+    return train.dry_run and (train.device_memory is not None or train.precision is Precision.bf16)
+
+
 def find_device(train: TrainConfig, ranks_per_node: int) -> Device:
-    """bf16 is all but unused on a CPU, so in a dry run it is taken to mean a plan for GPUs."""
     memory: float
     if torch.cuda.device_count():
         kind, memory = "cuda", torch.cuda.get_device_properties(0).total_memory
-    elif train.dry_run and train.precision is Precision.bf16:
+    elif _plans_for_gpus(train):
         kind, memory = "cuda", _USUAL_GPU_GIB * 2**30
     else:
         kind, memory = "cpu", _host_memory() / ranks_per_node

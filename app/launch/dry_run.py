@@ -9,10 +9,12 @@ from app.batching.batcher import Batcher
 from app.batching.sampler import Step, all_steps, count_steps
 from app.data.corpus import Corpus
 from app.data.stream import Stream
+from app.launch.decision import announce, verdict
 from app.launch.devices import Device
 from app.launch.footprint import Footprint, RankLoad
-from app.launch.planner import plan_execution
-from app.messages import say
+from app.launch.planner import make_plan
+from app.launch.storage import DiskUse
+from app.messages import in_bytes, say
 from app.model.build import model_shape
 from app.model.costs import estimate_costs
 from app.progress import ProgressBar
@@ -64,9 +66,11 @@ def dry_run(job: Job, device: Device) -> None:
     if surveyed < count and isinstance(data, Corpus):
         survey.add_longest(data)
 
-    config = job.config.with_execution(plan_execution(job, device, batches, count))
+    plan = make_plan(job, device, batches, count)
+    announce(plan, device)
+    config, settings = job.config.with_execution(plan.execution), plan.execution.memory
     model, topology = model_shape(config.model, job.tokens), config.topology
-    footprint = Footprint(model, config.model, topology, device.type)
+    footprint = Footprint(model, config.model, topology, device.type, config.optimizer.name)
     batcher = Batcher(config.collator, job.data.pad_id, topology.dp, topology.cp, estimate_costs(model.config))
     usual = [load for step in survey.first for load in _loads(batcher, step)]
     every = usual + [load for _, step in survey.extremes.values() for load in _loads(batcher, step)]
@@ -74,7 +78,7 @@ def dry_run(job: Job, device: Device) -> None:
     fewest, most = min(load.micro_batches for load in every), max(load.micro_batches for load in every)
     about, basis = ("about ", f", going by the first {surveyed:,}") if surveyed < count else ("", "")
     say(
-        f"\nDry run of {config.model.base.name_or_path}: {config.collator.layout}, dp {topology.dp} x cp {topology.cp} "
+        f"\nDry run of {config.model.base.name_or_path}: {config.collator.layout}, {topology} "
         f"on {topology.nodes} node(s), {'GPU' if device.type == 'cuda' else 'CPU'}, {config.model.precision}. "
         "Nothing is trained.\n"
         f"Parameters: {footprint.total:,}, of which {footprint.trained:,} are trained\n"
@@ -84,14 +88,19 @@ def dry_run(job: Job, device: Device) -> None:
         f"Micro-batches: {fewest if fewest == most else f'{fewest} to {most}'} a step on each rank, of up to "
         f"{max(load.tokens for load in every):,} tokens"
     )
-    memories = (footprint.memory(load, config.execution.memory.activation_checkpointing) for load in every)
+    memories = (footprint.memory(load, settings) for load in every)
     _show("Estimated memory per rank", max(memories, key=lambda parts: sum(parts.values())))
-    traffic = [footprint.traffic(load) for load in usual]
+    traffic = [footprint.traffic(load, settings.activation_checkpointing) for load in usual]
     mean_traffic = {use: sum(parts[use] for parts in traffic) / len(traffic) for use in traffic[0]}
     _show("Estimated traffic per step and rank", mean_traffic)
-    say(f"A checkpoint: {_size(footprint.checkpoint())} on disk and, while it is written, in host memory")
+    if settings.offload:
+        offloaded = footprint.activations.offloaded(max(load.tokens for load in every))
+        say(f"Offloaded activations: {in_bytes(offloaded)} of pinned host memory for each rank")
+    say(DiskUse.of(job, footprint, count).describe())
+    if plan.need is not None:
+        say(f"\n{verdict(job, device, plan, count)}")
     if device.type != "cuda":
-        say("To plan for GPUs from here, add train.precision=bf16 and their number as parallel.dp.")
+        say("To plan for GPUs from here, add one's GiB as train.device_memory, and their number as parallel.dp.")
 
 
 def _loads(batcher: Batcher, step: Step) -> list[RankLoad]:
@@ -105,11 +114,7 @@ def _loads(batcher: Batcher, step: Step) -> list[RankLoad]:
 
 
 def _show(title: str, parts: dict[str, float]) -> None:
-    say(f"{title}: {_size(sum(parts.values()))}")
+    say(f"{title}: {in_bytes(sum(parts.values()))}")
     for use, size in parts.items():
         if size:
-            say(f"  {_size(size):>11}  {use}")
-
-
-def _size(size: float) -> str:
-    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+            say(f"  {in_bytes(size):>11}  {use}")

@@ -1,19 +1,24 @@
 """A rank's memory and traffic, estimated from a model's shape. benchmarks/footprint.py compares it with real runs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from app.batching.microbatch import MicroBatch
-from app.config import Head
+from app.config import Optimizer
+from app.config.execution import MemorySettings
 from app.config.resolved import ModelSpec
 from app.config.topology import Topology
-from app.model.head import chunk_logits
+from app.launch.activations import Activations
+from app.model.experts.function import DEQUANTIZED_AT_ONCE
+from app.model.nf4 import count_parameters
 from app.model.traits import Architecture, ModelTraits
+from app.training.adam8bit import state_bytes
 
-# Python and the libraries on a CPU, as measured; the CUDA context and NCCL's buffers on a GPU, as a guess.
-_RUNTIME = {"cpu": 0.5 * 2**30, "cuda": 2 * 2**30}
+# Python and the libraries on a CPU, as measured. The CUDA context and NCCL's buffers are guesses.
+_RUNTIME, _NCCL = {"cpu": 0.5 * 2**30, "cuda": 2**30}, 2**30
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,8 @@ class RankLoad:
     """Gathered at once for attention, from a shared prefix or another rank."""
     sent: int
     """Tokens whose keys and values it sends, in all of its micro-batches."""
+    all_tokens: int = 0
+    """In all of its micro-batches."""
 
     @classmethod
     def of(cls, passes: Sequence[Sequence[MicroBatch]]) -> "RankLoad":
@@ -38,83 +45,122 @@ class RankLoad:
             targets=max(sum(len(batch.targets.tokens) for batch in batches) for batches in passes),
             keys=max(0 if plan.self_contained else call.key_count for plan in plans for call in plan.calls),
             sent=sum(sum(plan.exchange.send_counts) for plan in plans if plan.exchange),
+            all_tokens=sum(batch.input_ids.numel() for batches in passes for batch in batches),
         )
+
+
+@dataclass(frozen=True)
+class _Weights:
+    """The size of some parameters."""
+
+    trained: int
+    """In values."""
+    frozen: int
+    """In bytes, as they are held."""
+
+    @classmethod
+    def of(cls, parameters: Iterable[Tensor]) -> "_Weights":
+        own = set(parameters)
+        return cls(sum(p.numel() for p in own if p.requires_grad), sum(p.nbytes for p in own if not p.requires_grad))
+
+    def gathered(self, value_bytes: int) -> int:
+        """As the forward pass uses them."""
+        return value_bytes * self.trained + self.frozen
 
 
 class Footprint:
     """In bytes. The model may be on the meta device."""
 
-    def __init__(self, model: PreTrainedModel, spec: ModelSpec, topology: Topology, device: str) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        spec: ModelSpec,
+        topology: Topology,
+        device: str,
+        optimizer: Optimizer = Optimizer.adamw,
+    ) -> None:
         traits = ModelTraits(model)
-        self._spec, self._device, self._sizes = spec, device, Architecture(model.config).sizes
-        self._ranks, self.shards = topology.world_size, topology.shards
-        self.trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
-        self.total = sum(p.numel() for p in model.parameters())
-        layers = [sum(p.numel() for p in layer.parameters()) for layer in traits.decoder_layers]
-        self._layer, self._root = max(layers, default=0), self.total - sum(layers)
-        self._has_qk_norm, self._trains_head = traits.has_qk_norm, traits.trains_head
+        self._topology, self._device, self._sizes = topology, device, Architecture(model.config).sizes
         self._bytes = 2 if spec.bf16 else 4
+        self.activations = Activations(model, spec, device)
+        self.trained, frozen = count_parameters(model)
+        self.total = self.trained + frozen
 
-    def memory(self, load: RankLoad, recompute: bool) -> dict[str, float]:
-        """At the peak, by use."""
-        gradients = 4 * self.trained / self.shards
-        frozen = self._bytes * (self.total - self.trained) / self.shards
-        passing = {"activations": self.activations(load, recompute), "loss head": self._head(load)}
+        split = {p for experts in traits.experts.values() for p in experts.parameters() if topology.ep > 1}
+        layers = [set(layer.parameters()) for layer in traits.decoder_layers] or [set()]
+        largest = max(layers, key=lambda own: sum(p.numel() for p in own))
+        self._all, self._experts = _Weights.of(model.parameters()), _Weights.of(split)
+        self._root = _Weights.of(set(model.parameters()).difference(*layers))
+        self._layer, self._layer_experts = _Weights.of(largest - split), _Weights.of(largest & split)
+        self._moe_layers = len(traits.experts)
+
+        trained = (p for p in model.parameters() if p.requires_grad)
+        self._state = sum(map(state_bytes, trained)) if optimizer is Optimizer.adamw8bit else 8 * self.trained
+        self._dequantized = self._bytes * _dequantized_at_once(model)
+        self._widened = 4 * self._sizes.vocabulary * self._sizes.hidden + 2 * self._whole_layer() if spec.bf16 else 0
+
+    def memory(self, load: RankLoad, settings: MemorySettings) -> dict[str, float]:
+        """At a step's peak, by use."""
+        shards = self._topology.shards
+        gradients = 4 * self.trained / shards
+        passing = self.activations.on_device(load.tokens, load.targets, load.keys, settings)
         if load.micro_batches == 1:
             # The only backward pass frees activations as it makes gradients.
             gradients = max(gradients - sum(passing.values()), 0)
         return {
-            "weights": 4 * self.trained / self.shards + frozen,
-            "optimizer": 8 * self.trained / self.shards,
+            "weights": (4 * self.trained + self._all.frozen) / shards,
+            "optimizer": self._state / shards,
             "gradients": gradients,
             **passing,
-            "working copies of weights": self._copies(),
-            "runtime": _RUNTIME[self._device],
+            "working copies of weights": self._copies() + self._dequantized,
+            "runtime": self._runtime(),
         }
+
+    def start_up(self) -> float:
+        """The peak of the start-up check, which widens the head and one layer to fp32, before there is any gradient."""
+        weights = (4 * self.trained + self._all.frozen) / self._topology.shards
+        return weights + self._copies() + self._widened + 2 * self._dequantized + self._runtime()
 
     def checkpoint(self) -> float:
-        return 12 * self.trained
+        return 4 * self.trained + self._state
 
-    def traffic(self, load: RankLoad) -> dict[str, float]:
+    def traffic(self, load: RankLoad, recompute: bool = False) -> dict[str, float]:
         """What the rank sends in a step, and so also receives, with ring collectives."""
-        copies, others = self._ranks // self.shards, 1 - 1 / self.shards
-        gathered = self._bytes * (2 * self.total - self._root)  # for each pass; the root's stay between the two
-        # Keys and values go out, go out again for the backward pass, and come back as gradients.
-        exchanged = 3 * load.sent * self._sizes.layers * 2 * self._sizes.keys * self._bytes
-        scattered = others * (2 if self._device == "cpu" else 1)  # gloo scatters a sum by giving every rank all of it
+        sizes, topology, ep = self._sizes, self._topology, self._topology.ep
+        copies = topology.world_size // topology.shards
+        # Of each tensor, the part that a rank needs and other ranks hold.
+        others, of_experts = 1 - 1 / topology.shards, 1 / ep - 1 / topology.shards
+        experts = self._experts.gathered(self._bytes)
+        # For each pass. The root's stay between its forward and its backward half.
+        gathered = others * (2 * (self._all.gathered(self._bytes) - experts) - self._root.gathered(self._bytes))
+        scattered = others * (self.trained - self._experts.trained) + of_experts * self._experts.trained
+        if self._device == "cpu":
+            scattered *= 2  # gloo scatters a sum by giving every rank all of it
+        # A token goes to each of its experts and comes back, as does its gradient.
+        journeys = (6 if recompute else 4) * self._moe_layers * sizes.experts * (1 - 1 / ep)
         return {
-            "weights": load.micro_batches * others * gathered,
-            "gradients": 4 * self.trained * (load.micro_batches * scattered + 2 * (1 - 1 / copies) / self.shards),
-            "keys and values": exchanged,
+            "weights": load.micro_batches * (gathered + 2 * of_experts * experts),
+            "gradients": 4 * load.micro_batches * scattered + 8 * self.trained * (1 - 1 / copies) / topology.shards,
+            # Keys and values go out, go out again for the backward pass, and come back as gradients.
+            "keys and values": 3 * load.sent * sizes.layers * 2 * sizes.keys * self._bytes,
+            "tokens, to their experts": journeys * load.all_tokens * sizes.hidden * self._bytes,
         }
 
-    def activations(self, load: RankLoad, recompute: bool) -> float:
-        """What autograd keeps of a pre-norm layer with a gated MLP."""
-        sizes, value_bytes = self._sizes, self._bytes
-        norm = 4 + (value_bytes if self._spec.lora is None else 0)
-        attended = 4 if self._device == "cpu" else value_bytes
-        layer = sizes.hidden * (2 * norm + 2 * value_bytes)
-        layer += (sizes.queries + sizes.keys) * ((norm if self._has_qk_norm else 0) + 2 * attended)
-        if self._device == "cpu":
-            layer += sizes.queries * value_bytes  # the segments' outputs, before they are joined
-        layer += value_bytes * (4 * sizes.inner + 2 * sizes.hidden * sizes.experts)
-        kept = layer * sizes.layers
-        if recompute:
-            kept = sizes.hidden * value_bytes * sizes.layers + layer
-        # The backward pass of one layer has its own results, and the gathered keys with their gradients.
-        return load.tokens * (kept + layer / 2) + load.keys * sizes.keys * (4 * value_bytes + 8)
+    def _runtime(self) -> float:
+        return _RUNTIME[self._device] + (_NCCL if self._device == "cuda" and self._topology.world_size > 1 else 0)
 
-    def _head(self, load: RankLoad) -> float:
-        sizes = self._sizes
-        matrix = sizes.vocabulary * sizes.hidden if self._trains_head else 0
-        if self._spec.base.head is Head.stock:
-            return sizes.vocabulary * (2 * self._bytes * load.tokens + 8 * load.targets) + 4 * matrix
-        logits = min(load.targets * sizes.vocabulary, chunk_logits(self._device, compiled=False))
-        return 8 * logits + (4 + self._bytes) * matrix + 8 * load.targets * sizes.hidden
+    def _whole_layer(self) -> float:
+        return self._layer.gathered(self._bytes) + self._layer_experts.gathered(self._bytes) / self._topology.ep
 
     def _copies(self) -> float:
-        if self.shards == 1:
+        if not self._topology.sharded:
             return 2 * self.trained if self._bytes == 2 else 0
         # The root, this layer and the next are whole, as is one layer's gradient, before and after its cast.
-        share = self.trained / self.total
-        return self._bytes * (self._root + 2 * self._layer) + (self._bytes + 4) * share * self._layer
+        trained = self._layer.trained + self._layer_experts.trained / self._topology.ep
+        return self._root.gathered(self._bytes) + 2 * self._whole_layer() + (self._bytes + 4) * trained
+
+
+def _dequantized_at_once(model: PreTrainedModel) -> int:
+    """The most values: those of one linear layer, or of a few experts."""
+    codes = [parameter for name, parameter in model.named_parameters() if name.endswith("_codes")]
+    return max((min(2 * p.numel(), DEQUANTIZED_AT_ONCE) if p.ndim == 3 else 2 * p.numel() for p in codes), default=0)

@@ -11,18 +11,26 @@ from app.batching.batcher import Batcher
 from app.batching.prefix_tree import added_lengths
 from app.checkpoint.fingerprint import RunFingerprint, fingerprint_run
 from app.checkpoint.side_files import fetch_side_files
-from app.config import Layout
+from app.config import Layout, Optimizer
 from app.config.batches import BatchSettings
 from app.config.resolved import ResolvedConfig
 from app.config.validation.run import require_matching_records
 from app.data.corpus import Corpus
 from app.data.dataset import Data
+from app.extras import require_extra
 from app.launch.data import load_data
 from app.messages import UserError, say, warn
 from app.model.build import model_shape, why_loaded_whole
 from app.model.loading import empty_model, generation_stop_ids, load_config, load_tokenizer
+from app.model.nf4 import count_parameters
 from app.model.stored import quantization, weight_files
-from app.model.support import require_embeddings, require_language_model, require_positions, require_supported
+from app.model.support import (
+    require_divisible_experts,
+    require_embeddings,
+    require_language_model,
+    require_positions,
+    require_supported,
+)
 from app.model.traits import ModelTraits
 from app.model.vocabulary import NewTokens
 from app.objectives import build_objective
@@ -52,6 +60,8 @@ def prepare_job(config: ResolvedConfig) -> Job:
     job = Job(config, data, tokenizer, tokens)
     if config.model.lora is not None:
         _describe_adapter(job)
+    elif base.freeze:
+        _describe_freezing(job)
     return job
 
 
@@ -59,7 +69,10 @@ def check_model(config: ResolvedConfig, model_config: PreTrainedConfig, longest:
     base, objective = config.model.base, build_objective(config.objective)
     require_language_model(model_config, base)
     options = forward_options(config, objective)
-    require_supported(empty_model(base, model_config), base, options, longest, objective.bidirectional)
+    model = empty_model(base, model_config)
+    require_supported(model, base, options, longest, objective.bidirectional)
+    if config.topology.ep > 1:
+        require_divisible_experts(model, base, config.topology.ep)
     require_positions(model_config, longest, config.given.collator, config.topology.cp)
 
 
@@ -70,7 +83,7 @@ def fingerprint_job(job: Job) -> RunFingerprint:
     fetch_side_files(base)
     if quantized := quantization(base):
         say(f"{base.name_or_path} is in {quantized.name}. It is dequantized as it is read, and exported unquantized.")
-    if config.topology.sharded and (reason := why_loaded_whole(base, load_config(base), files)):
+    if (config.topology.sharded or base.quantize) and (reason := why_loaded_whole(base, load_config(base), files)):
         warn(f"Each rank first builds the whole model in host memory, because {reason}.")
     return fingerprint_run(config, job.tokenizer, job.data, files, job.tokens.trained_beside(config.model.lora))
 
@@ -80,6 +93,12 @@ def _check_components(config: ResolvedConfig) -> None:
     require_matching_records(config.data.paired, takes_pairs=build_objective(config.objective).group_size == 2)
     Batcher(config.collator, pad_id=0).collate([])
     build_optimizer(nn.Linear(1, 1, bias=False), config.optimizer)
+    if config.given.train.dry_run:
+        return
+    if config.model.base.quantize is not None:
+        require_extra("bitsandbytes", "nf4", "model.quantize=nf4")
+    if config.optimizer.name is Optimizer.adamw8bit:
+        require_extra("torchao", "adam8bit", "optimizer=adamw8bit")
 
 
 def _check_step_size(batches: BatchSettings, corpus: Corpus) -> None:
@@ -112,13 +131,25 @@ def _check_packed_rows(config: ResolvedConfig, data: Data) -> None:
         )
 
 
-def _describe_adapter(job: Job) -> None:
+def _describe_freezing(job: Job) -> None:
     model = model_shape(job.config.model, job.tokens)
-    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    frozen = sum(parameter.numel() for parameter in model.parameters()) - trained
+    trained, frozen = count_parameters(model)
+    say(f"model.freeze leaves {trained:,} parameters to train beside {frozen:,} frozen ones.")
+    traits = ModelTraits(model)
+    if job.tokens.untrained and not (traits.trains_head and traits.embeddings.weight.requires_grad):
+        warn("The template's tokens are new to the model. With their embeddings frozen, it may never learn to stop.")
+
+
+def _describe_adapter(job: Job) -> None:
+    spec = job.config.model
+    model = model_shape(spec, job.tokens)
+    trained, frozen = count_parameters(model)
     say(f"LoRA trains {trained:,} parameters beside {frozen:,} frozen ones.")
-    if ModelTraits(model).has_fused_experts:
-        warn("The model's experts are fused tensors, not linear layers, so they get no adapter and stay frozen.")
+    if spec.base.quantize is not None:
+        say("The frozen layers are held in NF4. A merged export adds the adapter to the base's unquantized weights.")
+    if spec.lora is not None and not spec.lora.experts and (traits := ModelTraits(model)).has_fused_experts:
+        fix = " To adapt them too, add lora.experts=true." if traits.experts else ""
+        warn(f"The model's experts are fused tensors, not linear layers, so they get no adapter and stay frozen.{fix}")
     if job.config.model.base.config:
         warn(
             "The adapter does not hold the settings of model.config, so on the plain base it gives other results. "

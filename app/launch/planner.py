@@ -1,11 +1,12 @@
-"""Chooses `collator.max_tokens`, `train.activation_checkpointing` and `train.compile` where they are null.
+"""Chooses the micro-batch budget, checkpointing, tiling, offloading and compiling, where the config leaves them null.
 
-Each pair of a budget and a checkpointing setting gets an estimated memory and time. The fastest that fits is taken,
-and cheaper ones are lined up in case the estimate was too low. Nothing is timed, so a resumed run chooses the same.
+Each combination gets an estimated memory and time. The fastest that fits is taken, and cheaper ones are lined up in
+case the estimate was too low. Nothing is timed, so a resumed run chooses the same.
 """
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from app.arithmetic import ceil_div
 from app.batching.attention_plan import gather_limit
@@ -13,11 +14,11 @@ from app.batching.batcher import Batcher
 from app.batching.budgets import KEEPS_SHARING, BudgetSurvey, longest_unit, sample_steps
 from app.config import Layout
 from app.config.batches import BatchSettings
-from app.config.execution import CHECKPOINTING, COMPILE, MAX_TOKENS, Execution, MemorySettings
+from app.config.execution import CHECKPOINTING, COMPILE, MAX_TOKENS, OFFLOAD, TILING, Execution, MemorySettings
 from app.data.stream import Stream
 from app.launch.devices import Device
 from app.launch.footprint import Footprint, RankLoad
-from app.messages import UserError, first_line, say, warn
+from app.messages import UserError, first_line
 from app.model.build import model_shape
 from app.model.costs import estimate_costs
 from app.model.traits import Architecture, ModelTraits
@@ -29,6 +30,7 @@ _USABLE = {"cpu": 0.75, "cuda": 0.9}
 _PASS_TOKENS = {"cpu": 64, "cuda": 1024}
 _SHARDED_PASSES = 4  # times as much, since each gathers the weights and scatters the gradients
 _RECOMPUTED = 4 / 3  # one more forward pass, beside a forward and a backward one
+_TILED, _OFFLOADED = 1.15, 1.1  # guesses: the MLP's forward pass once more, and two copies of each layer's input
 _AS_FAST = 1.02  # a setting this close to the fastest wins if it needs less memory
 _FALLBACK_SHARE = 0.7  # of the memory for activations that the setting before it took
 # What compiling saves on an H100 for each token, layer and unit of a layer's widths, as benchmarks.trace estimates it.
@@ -36,10 +38,20 @@ _COMPILE_SAVES_SECONDS = 4e-11
 _COMPILE_SECONDS = 60  # a guess
 
 
-def plan_execution(job: Job, device: Device, batches: BatchSettings, steps: int) -> Execution:
-    """Needs no weights. Says what was chosen, and warns if the budget loses the prefix sharing."""
+@dataclass(frozen=True)
+class Plan:
+    execution: Execution
+    need: float | None = None
+    """The estimated bytes at a rank's peak. None if the model could not be estimated."""
+    fits: bool = True
+    """With room for the estimate's error."""
+    warnings: tuple[str, ...] = ()
+
+
+def make_plan(job: Job, device: Device, batches: BatchSettings, steps: int) -> Plan:
+    """Needs no weights. Where nothing fits, it has the settings that need the least memory."""
     try:
-        return _plan(job, device, batches, steps)
+        return _Planner(job, device, batches, steps).plan()
     except UserError:
         raise
     except Exception as error:  # an estimate is not worth a run, and a new family may upset it in any way
@@ -48,23 +60,18 @@ def plan_execution(job: Job, device: Device, batches: BatchSettings, steps: int)
             budget = max(plain.memory.max_tokens, job.data.longest)
             plain = replace(plain, memory=replace(plain.memory, max_tokens=budget))
         chosen = " ".join(plain.overrides()) or "the given settings"
-        warn(f"Could not estimate this model's memory ({problem}). Going on with {chosen}.")
-        return plain
+        return Plan(plain, warnings=(f"Could not estimate this model's memory ({problem}). Going on with {chosen}.",))
 
 
-def _plan(job: Job, device: Device, batches: BatchSettings, steps: int) -> Execution:
-    planner = _Planner(job, device, batches, steps)
-    options = planner.options()
-    fitting = [option for option in options if planner.fits(option)]
-    chosen = planner.fastest(fitting) if fitting else min(options, key=planner.activations)
-    fallbacks = [chosen]
-    while cheaper := planner.cheaper(fallbacks[-1], options):
-        fallbacks.append(planner.fastest(cheaper))
-    execution = replace(job.config.execution, memory=chosen, cheaper=tuple(fallbacks[1:]))
-    if COMPILE in execution.open_keys:
-        execution = replace(execution, compile=planner.repays_compiling(chosen))
-    planner.report(execution)
-    return execution
+def usable_memory(device: Device) -> float:
+    return _USABLE[device.type] * device.memory
+
+
+def fullest_load(budget: int, longest: int, cp: int) -> RankLoad:
+    """The fullest micro-batch that a run could meet, with every token supervised."""
+    whole = max(budget, longest)
+    tokens = ceil_div(whole, cp)
+    return RankLoad(micro_batches=2, tokens=tokens, targets=tokens, keys=max(gather_limit(tokens), whole), sent=0)
 
 
 class _Planner:
@@ -74,29 +81,56 @@ class _Planner:
         self._given, self._topology, self._device, self._steps = config.execution, topology, device, steps
         self._layout, self._can_recompute = config.collator.layout, ModelTraits(model).can_recompute
         self._architecture = Architecture(model.config)
-        self._footprint = Footprint(model, config.model, topology, device.type)
+        self._footprint = Footprint(model, config.model, topology, device.type, config.optimizer.name)
         self._largest_budget = self._architecture.largest_budget(data.longest)
         batcher = Batcher(config.collator, data.pad_id, topology.dp, topology.cp, estimate_costs(model.config))
         longest = data.longest if isinstance(data.train, Stream) else longest_unit(data.train)
         longest = max(longest, batcher.collator.padded_length(longest))
         self._survey = BudgetSurvey(batcher, sample_steps(data.inspected, batches, steps), longest)
 
+    def plan(self) -> Plan:
+        options = self.options()
+        fitting = [option for option in options if self.fits(option)]
+        fallbacks = [self.fastest(fitting or self.leanest(options))]
+        while cheaper := self.cheaper(fallbacks[-1], options):
+            fallbacks.append(self.fastest(cheaper))
+        chosen = fallbacks[0]
+        execution = replace(self._given, memory=chosen, cheaper=tuple(fallbacks[1:]))
+        if COMPILE in execution.open_keys:
+            execution = replace(execution, compile=self.repays_compiling(chosen))
+        loses_sharing = self._survey.repetition(chosen.max_tokens) > KEEPS_SHARING
+        warnings = (self._lost_sharing(chosen.max_tokens),) if loses_sharing else ()
+        return Plan(execution, max(self.memory(chosen), self._footprint.start_up()), bool(fitting), warnings)
+
     def options(self) -> list[MemorySettings]:
-        budgets, recomputing = [self._given.memory.max_tokens], [self._given.memory.activation_checkpointing]
-        if MAX_TOKENS in self._given.open_keys:
+        given, open_keys = self._given.memory, self._given.open_keys
+        budgets = [given.max_tokens]
+        if MAX_TOKENS in open_keys:
             budgets = sorted({min(budget, self._largest_budget or budget) for budget in self._survey.budgets()})
-        if CHECKPOINTING in self._given.open_keys and self._can_recompute:
-            recomputing = [False, True]
-        return [MemorySettings(budget, recompute) for recompute in recomputing for budget in budgets]
+        recomputing = (
+            [False, True] if CHECKPOINTING in open_keys and self._can_recompute else [given.activation_checkpointing]
+        )
+        offloading = [False, True] if OFFLOAD in open_keys and self._device.type == "cuda" else [given.offload]
+        tiling = [False, True] if TILING in open_keys else [given.tiled]
+        return [
+            MemorySettings(budget, recompute, offload, tiled)
+            for tiled, offload, recompute, budget in itertools.product(tiling, offloading, recomputing, budgets)
+            if recompute or not offload
+        ]
 
     def memory(self, option: MemorySettings) -> float:
-        return sum(self._footprint.memory(self._load(option), option.activation_checkpointing).values())
+        return sum(self._footprint.memory(self._load(option), option).values())
 
     def activations(self, option: MemorySettings) -> float:
-        return self._footprint.activations(self._load(option), option.activation_checkpointing)
+        load = self._load(option)
+        return sum(self._footprint.activations.on_device(load.tokens, load.targets, load.keys, option).values())
 
     def fits(self, option: MemorySettings) -> bool:
-        return self.memory(option) <= _USABLE[self._device.type] * self._device.memory
+        return self.memory(option) <= usable_memory(self._device) and self._footprint.start_up() <= self._device.memory
+
+    def leanest(self, options: Sequence[MemorySettings]) -> list[MemorySettings]:
+        least = min(map(self.activations, options))
+        return [option for option in options if self.activations(option) == least]
 
     def cheaper(self, than: MemorySettings, options: Sequence[MemorySettings]) -> list[MemorySettings]:
         """Those that need much less memory or, failing that, any less."""
@@ -107,6 +141,7 @@ class _Planner:
     def fastest(self, options: Sequence[MemorySettings]) -> MemorySettings:
         """Of those that keep the sharing, if any does."""
         options = [o for o in options if self._survey.repetition(o.max_tokens) <= KEEPS_SHARING] or options
+        options = [o for o in options if not (o.tiled or o.offload)] or options  # only where memory asks for them
         least = min(map(self._time, options))
         as_fast = [option for option in options if self._time(option) <= _AS_FAST * least]
         roomy = [option for option in as_fast if option.max_tokens >= self._survey.roomy]
@@ -119,19 +154,6 @@ class _Planner:
         rank_tokens = self._steps * step_tokens / self._topology.world_size
         saved = _COMPILE_SAVES_SECONDS * sizes.layers * (sizes.hidden + sizes.queries + sizes.keys + sizes.inner)
         return self._device.type == "cuda" and rank_tokens * saved > _COMPILE_SECONDS
-
-    def report(self, execution: Execution) -> None:
-        option = execution.memory
-        need = f"an estimated {self.memory(option) / 2**30:.1f} of {self._device.memory / 2**30:.1f} GiB a rank"
-        if chosen := execution.overrides():
-            say(f"Chose {' '.join(chosen)} ({need}).")
-        if self.memory(option) > self._device.memory:
-            warn(
-                f"The run may not fit in memory: it needs {need}. Lower dataset.max_length, or use lora.rank, "
-                "parallel.shard or parallel.cp. train.dry_run=true shows what takes the memory."
-            )
-        if self._survey.repetition(option.max_tokens) > KEEPS_SHARING:
-            warn(self._lost_sharing(option.max_tokens))
 
     def _lost_sharing(self, budget: int) -> str:
         survey = self._survey
@@ -150,10 +172,7 @@ class _Planner:
         return text + f"To avoid that, add {collator}collator.max_tokens={better}, or null to let Spanloom choose."
 
     def _load(self, option: MemorySettings) -> RankLoad:
-        """The fullest micro-batch that the run could meet, with every token supervised."""
-        whole = max(option.max_tokens, self._survey.longest)
-        tokens = ceil_div(whole, self._topology.cp)
-        return RankLoad(micro_batches=2, tokens=tokens, targets=tokens, keys=max(gather_limit(tokens), whole), sent=0)
+        return fullest_load(option.max_tokens, self._survey.longest, self._topology.cp)
 
     def _time(self, option: MemorySettings) -> float:
         """In tokens' worth, on one rank."""
@@ -161,4 +180,5 @@ class _Planner:
         if self._topology.sharded:
             overhead *= _SHARDED_PASSES
         work = use.tokens / self._topology.world_size * (_RECOMPUTED if option.activation_checkpointing else 1)
+        work *= (_TILED if option.tiled else 1) * (_OFFLOADED if option.offload else 1)
         return work + use.passes * overhead

@@ -3,10 +3,9 @@
 Under another launcher, such as torchrun, this process does the same and then becomes one of the ranks itself.
 """
 
-import io
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,15 +17,16 @@ from app.config import Config
 from app.config.resolved import resolve
 from app.config.topology import Hardware
 from app.launch.cluster import ClusterEnv, locate
-from app.launch.devices import Device, find_device, find_hardware
+from app.launch.decision import plan_execution, require_room
+from app.launch.devices import Device, find_device, find_hardware, planned_hardware
 from app.launch.dry_run import dry_run
 from app.launch.fitting import fitted
 from app.launch.job import fingerprint_job, prepare_job
 from app.launch.launcher import launch
-from app.launch.planner import plan_execution
+from app.launch.storage import check_disk
 from app.launch.sweep_jobs import SweepJob, record_job
 from app.launch.trackers import tracked
-from app.messages import Stopped, UserError, say
+from app.messages import Stopped, UserError, say, silenced
 from app.report.run import write_report
 from app.training.job import Job, RankPayload
 from app.training.rank import be_rank
@@ -35,7 +35,7 @@ from app.training.rank import be_rank
 def run_job(config: Config, sweep: SweepJob | None = None) -> Outputs | None:
     """Returns the run's folder. That is None after a dry run, and in every process but the one that leads the run."""
     if config.train.dry_run:
-        job = prepare_job(resolve(fitted(config), find_hardware(config.parallel.machines or 1)))
+        job = prepare_job(resolve(fitted(config), planned_hardware(config)))
         dry_run(job, find_device(config.train, job.config.topology.ranks_per_node))
         return None
     cluster = locate(config.parallel, os.environ)
@@ -46,17 +46,19 @@ def run_job(config: Config, sweep: SweepJob | None = None) -> Outputs | None:
     outputs = Outputs(Path(config.output_dir).expanduser().absolute())
 
     with ExitStack() as stack:
-        with _muted(bool(cluster.local_rank)):
+        # Where every rank prepares the job, only the first on each node prints.
+        with silenced() if cluster.local_rank else nullcontext():
             resolved = resolve(config, hardware := _hardware(cluster))  # a mistake here needs no model to be found
             if cluster.leads:
                 outputs.require_own(config)
                 stack.enter_context(outputs.claimed())
             resolved = resolve(fitted(config), hardware)
             job = prepare_job(replace(resolved, data=pinned(resolved.data, outputs)))
+            device = find_device(config.train, resolved.topology.ranks_per_node)
+            require_room(job, device)
             fingerprint = fingerprint_job(job)
         start = None
         if cluster.leads:
-            device = find_device(config.train, resolved.topology.ranks_per_node)
             try:
                 start = choose_start(job, fingerprint, outputs, device, in_sweep=sweep is not None)
             except Finished:
@@ -81,7 +83,9 @@ def choose_start(
 ) -> StartState:
     """What the leading process decides for all ranks. A refusal leaves the folder as it is."""
     run, progress = find_start(job.config, job.data.train, fingerprint, outputs, in_sweep)
-    return StartState(outputs, run, progress, plan_execution(job, device, run.batches, run.steps))
+    execution = plan_execution(job, device, run.batches, run.steps)
+    check_disk(job, run.steps)
+    return StartState(outputs, run, progress, execution)
 
 
 def _hardware(cluster: ClusterEnv) -> Hardware:
@@ -94,8 +98,8 @@ def _reporting(job: Job, start: StartState, device: Device, sweep: str | None) -
     config = job.config.with_execution(start.execution).as_config()
     start.outputs.begin(config, start.progress.step)
     say(
-        f"Training {config.model.name_or_path} for {start.run.steps} steps: {config.collator.layout}, dp "
-        f"{config.parallel.dp} x cp {config.parallel.cp} on {'GPU' if device.type == 'cuda' else 'CPU'}, "
+        f"Training {config.model.name_or_path} for {start.run.steps} steps: {config.collator.layout}, "
+        f"{job.config.topology} on {'GPU' if device.type == 'cuda' else 'CPU'}, "
         f"{config.train.precision}. All settings are in {start.outputs.config}"
     )
     try:
@@ -103,13 +107,3 @@ def _reporting(job: Job, start: StartState, device: Device, sweep: str | None) -
             yield
     finally:
         write_report(start.outputs.folder)  # a run that broke off is the one most worth looking at
-
-
-@contextmanager
-def _muted(muted: bool) -> Iterator[None]:
-    """Where every rank prepares the job, only the first on each node prints."""
-    with ExitStack() as stack:
-        if muted:
-            stack.enter_context(redirect_stdout(io.StringIO()))
-            stack.enter_context(redirect_stderr(io.StringIO()))
-        yield

@@ -25,6 +25,7 @@ _OPERATIONAL = (
     *("checkpoint", "logger", "parallel", "preview", "prepare", "dataset.cache_dir", "dataset.workers"),
     *("train.compile", "train.activation_checkpointing", "train.device_memory", "train.eval_every"),
     *("train.show_answers", "dataset.skip_bad_records", "dataset.skip_missing_shards"),
+    *("train.offload_activations", "train.tile_mlp"),
 )
 _LEFT_OPEN = {
     "train.precision": "auto",

@@ -15,12 +15,15 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from app.config import ModelConfig
 from app.config.resolved import ModelSpec
+from app.model.experts.function import use_own_function
+from app.model.freezing import freeze
 from app.model.loading import empty_model, generation_config, load_config, load_model
 from app.model.lora import add_adapter, initial_adapter, token_rows
+from app.model.nf4 import as_nf4, convert_to_nf4
 from app.model.stored import quantization, weight_files
 from app.model.traits import Architecture, ModelTraits
 from app.model.vocabulary import NewTokens
-from app.model.weights import Weights, read_weights
+from app.model.weights import ALL_EXPERTS, ExpertShare, Weights, read_weights
 
 
 class PendingModel(NamedTuple):
@@ -29,17 +32,20 @@ class PendingModel(NamedTuple):
     """Those that the model does not hold yet."""
 
 
-def base_model(spec: ModelSpec, tokens: NewTokens, sharded: bool) -> PendingModel:
+def base_model(spec: ModelSpec, tokens: NewTokens, sharded: bool, share: ExpertShare = ALL_EXPERTS) -> PendingModel:
     """On the meta device, unless one rank will hold all of it in fp32 anyway or it cannot be read in parts."""
     base, config = spec.base, load_config(spec.base)
     # Read in parts, a wrapper's towers are never loaded. Only that reader dequantizes.
     quantized = quantization(base) is not None
-    files = weight_files(base) if sharded or spec.lora or quantized or Architecture(config).is_wrapper else []
+    in_parts = sharded or spec.freezes_weights or quantized or Architecture(config).is_wrapper
+    files = weight_files(base) if in_parts else []
     if quantized or (files and not why_loaded_whole(base, config, files)):
         model = empty_model(base, config)
         model.generation_config = generation_config(base) or model.generation_config
-        return PendingModel(model, read_weights(base, config, files))
+        return PendingModel(model, read_weights(base, config, files, share))
     model = load_model(base, config)
+    if base.quantize is not None:
+        return PendingModel(model, list(model.state_dict().items()))
     # The later stages take the rows of new and of trained tokens from the stream.
     tables = ModelTraits(model).token_tables if tokens.added or spec.lora else set()
     return PendingModel(model, [(name, tensor) for name, tensor in model.state_dict().items() if name in tables])
@@ -58,10 +64,6 @@ def with_adapter(pending: PendingModel, spec: ModelSpec, tokens: NewTokens) -> P
     if spec.lora is None:
         return pending
     add_adapter(model, spec.lora, tokens.trained_beside(spec.lora))
-    if spec.bf16:
-        for parameter in model.parameters():
-            if parameter.dtype is torch.float32 and not parameter.requires_grad:  # it needs no fp32 master
-                parameter.data = parameter.data.bfloat16()
 
     def with_trained_rows() -> Iterator[tuple[str, Tensor]]:
         for name, tensor in pending.weights:
@@ -72,10 +74,35 @@ def with_adapter(pending: PendingModel, spec: ModelSpec, tokens: NewTokens) -> P
     return PendingModel(model, itertools.chain(with_trained_rows(), initial_adapter(model, spec.seed)))
 
 
+def with_frozen_weights(pending: PendingModel, spec: ModelSpec, device: torch.device) -> PendingModel:
+    """What does not train needs no fp32 master, and may be quantized. That is done on the `device`."""
+    model, weights = pending
+    if spec.base.freeze:
+        freeze(model, spec.base.freeze)
+    if spec.bf16 and spec.freezes_weights:
+        for parameter in model.parameters():
+            if parameter.dtype is torch.float32 and not parameter.requires_grad:
+                parameter.data = parameter.data.bfloat16()
+    if spec.base.quantize is not None:
+        convert_to_nf4(model)
+        weights = as_nf4(model, weights, device)
+    if spec.base.quantize is not None or (spec.lora is not None and spec.lora.experts):
+        for experts in ModelTraits(model).experts.values():
+            use_own_function(experts)
+    return PendingModel(model, weights)
+
+
+def shaped(pending: PendingModel, spec: ModelSpec, tokens: NewTokens, device: torch.device) -> PendingModel:
+    """From the base model to the one that trains."""
+    pending = with_new_tokens(pending, tokens)
+    pending = with_adapter(pending, spec, tokens)
+    return with_frozen_weights(pending, spec, device)
+
+
 def model_shape(spec: ModelSpec, tokens: NewTokens, config: PreTrainedConfig | None = None) -> PreTrainedModel:
     """The model that would be trained, on the meta device. No weights are read."""
     empty = PendingModel(empty_model(spec.base, config or load_config(spec.base)))
-    return with_adapter(with_new_tokens(empty, tokens), spec, tokens).model
+    return shaped(empty, spec, tokens, torch.device("meta")).model
 
 
 def why_loaded_whole(base: ModelConfig, config: PreTrainedConfig, files: list[Path]) -> str | None:

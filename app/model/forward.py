@@ -12,12 +12,13 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from app.batching.microbatch import MicroBatch
 from app.compat.models import attention_implementation, can_replace_attention
+from app.model.experts.aux_loss import summed_aux_loss
+from app.model.experts.load import ExpertLoad
 from app.model.head import ChunkedHead, LogitTransform
 from app.model.layers import LayerRunner
 from app.model.mixers.attention.function import PLANNED
 from app.model.mixers.context import AllToAll, MixerContext, Observed, following
 from app.model.mixers.hooks import install_hooks
-from app.model.moe import summed_aux_loss
 from app.model.precision import Fp32Pass, autocast
 from app.model.traits import Architecture, ModelTraits
 
@@ -56,13 +57,14 @@ class ModelWithLoss(nn.Module):
         self.bf16 = bf16
         self.layers = LayerRunner(model)
         self.observed = Observed()
+        self.expert_load = ExpertLoad(model)
         self._all_to_all = all_to_all
         self._traits, self._architecture = ModelTraits(model), Architecture(model.config)
         self._backbone = (self._traits.backbone,)  # in a tuple, so that it is not a submodule twice
         self._transform = LogitTransform(self._architecture.logit_scale, self._architecture.logit_softcap)
         self._own_attention = attention_implementation(self._backbone[0])
         self._takes_positions = self._traits.takes_positions
-        self.in_fp32 = Fp32Pass(model, self._traits.decoder_layers)
+        self.in_fp32 = Fp32Pass(model, [*self._traits.decoder_layers, *self._traits.experts.values()])
         if options.planned_attention:
             install_hooks(model)
             self._set_attention(PLANNED)
@@ -92,11 +94,11 @@ class ModelWithLoss(nn.Module):
         inputs, traits = self._inputs(batch), self._traits
         positions, tokens = batch.targets.positions, batch.targets.tokens
         context = MixerContext(batch, self._all_to_all, self.observed) if self.options.planned_attention else None
-        with self._autocast(), self.in_fp32.outside_layers(), following(context):
+        with self._autocast(), self.in_fp32.outside_layers(), following(context), self.expert_load.counting(batch.uses):
             if self.options.chunked_head:
                 outputs = self._backbone[0](**inputs)
                 hidden = outputs[0].flatten(0, 1).index_select(0, positions)
-                head = ChunkedHead(self._transform, compiled=self.layers.compile and torch.is_grad_enabled())
+                head = ChunkedHead(self._transform, self.layers.compile and torch.is_grad_enabled(), self.layers.tiled)
                 cross_entropy = head.token_losses if reduction == "none" else head.summed_loss
                 losses = cross_entropy(hidden, traits.head.weight, traits.head_bias, tokens)
             else:

@@ -14,6 +14,7 @@ from app.model.matmul import product, weight_gradient
 
 # Logits in one chunk. A GPU needs larger chunks to keep its matrix units busy.
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
+_TILED_CHUNK_LOGITS = 2**26
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class ChunkedHead:
     transform: LogitTransform = LogitTransform()
     compiled: bool = False
     """Whether the passes over a chunk's logits are fused into one kernel, which keeps no fp32 copy of them."""
+    tiled: bool = False
+    """Whether memory is short, so that the chunks are small."""
 
     def token_losses(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor) -> Tensor:
         """The negative log-probability of each token. A backward pass computes the logits again."""
@@ -54,9 +57,11 @@ class ChunkedHead:
         return _SummedLoss.apply(hidden.to(weight.dtype), weight, bias, tokens, self)
 
 
-def chunk_logits(device_type: str, compiled: bool) -> int:
+def chunk_logits(device_type: str, compiled: bool, tiled: bool = False) -> int:
     """The most logits in one chunk. Fused passes need a third of the memory for each, so their chunks are larger."""
-    return CHUNK_LOGITS["cpu"] if device_type == "cpu" else CHUNK_LOGITS["cuda"] * (2 if compiled else 1)
+    if device_type == "cpu":
+        return CHUNK_LOGITS["cpu"]
+    return (_TILED_CHUNK_LOGITS if tiled else CHUNK_LOGITS["cuda"]) * (2 if compiled else 1)
 
 
 class _SummedLoss(torch.autograd.Function):
@@ -101,7 +106,7 @@ class _TokenLosses(torch.autograd.Function):
 
 def _chunks(hidden: Tensor, weight: Tensor, head: ChunkedHead) -> list[slice]:
     """The fewest equal runs of rows whose logits fit a chunk."""
-    most = max(chunk_logits(hidden.device.type, head.compiled) // len(weight), 1)
+    most = max(chunk_logits(hidden.device.type, head.compiled, head.tiled) // len(weight), 1)
     count = math.ceil(len(hidden) / most)
     return [slice(len(hidden) * at // count, len(hidden) * (at + 1) // count) for at in range(count)]
 

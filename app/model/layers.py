@@ -1,38 +1,69 @@
-"""How the decoder layers run in a training pass: compiled or not, and kept or recomputed."""
+"""How the decoder layers run in a training pass: compiled or not, and what they keep for the backward pass."""
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from app.arithmetic import ceil_div
+from app.config.execution import MemorySettings
 from app.messages import UserError
 from app.model.mixers.context import current, following
-from app.model.traits import ModelTraits
+from app.model.traits import Architecture, ModelTraits
+
+TILE_TOKENS = 2048
 
 
 class LayerRunner:
-    """Wraps each layer's `forward`. Its two settings may change between steps.
+    """Wraps each layer's `forward`. Its settings may change between steps.
 
     The checkpoint lies outside the compiled code. transformers' own lies inside, where it keeps torch from compiling
     anything. FSDP's hooks stay outside both.
     """
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self.recompute = self.compile = False
-        traits = ModelTraits(model)
-        self._name, self._can_recompute = type(model).__name__, traits.can_recompute
-        for layer in traits.outermost_layers:
+        self.recompute = self.offload = self.tiled = self.compile = False
+        self._traits = ModelTraits(model)
+        self._hidden = 0  # known once tiling is set up
+        for layer in self._traits.outermost_layers:
             layer.forward = self._wrapped(layer.forward)
 
-    def configure(self, recompute: bool, compile: bool) -> None:
-        if recompute and not self._can_recompute:
+    def configure(self, memory: MemorySettings, compile: bool) -> None:
+        traits = self._traits
+        if memory.activation_checkpointing and not traits.can_recompute:
             raise UserError(
-                f"{self._name} does not support activation checkpointing. Add train.activation_checkpointing=false."
+                f"{type(traits.model).__name__} does not support activation checkpointing. "
+                "Add train.activation_checkpointing=false."
             )
-        self.recompute, self.compile = recompute, compile
+        if memory.tiled and not self._hidden:
+            self._hidden = Architecture(traits.model.config).sizes.hidden
+            for module in traits.tokenwise_modules:
+                module.forward = functools.partial(self._in_tiles, module, module.forward)
+        self.recompute, self.offload, self.tiled = memory.activation_checkpointing, memory.offload, memory.tiled
+        self.compile = compile
+
+    def _in_tiles(
+        self, module: torch.nn.Module, forward: Callable[..., Tensor], *args: Tensor, **kwargs: Tensor
+    ) -> Tensor:
+        """Each input is [..., tokens or heads, features]. A tile keeps only its input, and is recomputed by itself."""
+        inputs = [*args, *kwargs.values()]
+        tiles = ceil_div(inputs[0].numel(), TILE_TOKENS * max(inputs[0].shape[-1], self._hidden))
+        # Under EP every rank must call the experts equally often.
+        if not self.tiled or tiles < 2 or getattr(module, "dispatch_rows", None):
+            return forward(*args, **kwargs)
+
+        positional, names = len(args), list(kwargs)  # a closure over the inputs would keep them alive
+
+        def one_tile(*own: Tensor) -> Tensor:
+            return forward(*own[:positional], **dict(zip(names, own[positional:], strict=True)))
+
+        return _tile_by_tile(one_tile, inputs, tiles)
 
     def _wrapped(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         compiled = functools.cache(lambda: torch.compile(forward, dynamic=True))
@@ -47,6 +78,17 @@ class LayerRunner:
                 with following(context):  # again, when the backward pass recomputes the layer
                     return (compiled() if self.compile else forward)(*inputs, **kwargs)
 
-            return checkpoint(layer, *args, use_reentrant=False) if self.recompute else layer(*args)
+            if not self.recompute:
+                return layer(*args)
+            with save_on_cpu(pin_memory=torch.cuda.is_available()) if self.offload else nullcontext():
+                return checkpoint(layer, *args, use_reentrant=False)
 
         return run
+
+
+@torch.compiler.disable
+def _tile_by_tile(function: Callable[..., Tensor], inputs: list[Tensor], tiles: int) -> Tensor:
+    if torch.is_grad_enabled():
+        function = functools.partial(checkpoint, function, use_reentrant=False)
+    parts = zip(*(tensor.chunk(tiles, dim=-2) for tensor in inputs), strict=True)
+    return torch.cat([function(*own) for own in parts], dim=-2)

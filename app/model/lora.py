@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,9 +15,9 @@ from transformers import PreTrainedModel
 from app.compat.models import surviving_names
 from app.config import LoraConfig, ModelConfig
 from app.messages import UserError, first_line
+from app.model.experts.adapter import adapted_projections, add_expert_adapters, expert_delta, to_peft
 from app.model.loading import empty_model, load_config
 from app.model.traits import ModelTraits
-from app.model.weights import gathered
 
 _ADAPTER, _PREFIX = "default", "base_model.model."
 _WRAPPED = re.compile(r"\.(token_adapter\.)?base_layer(?=\.)")
@@ -54,6 +54,11 @@ def add_adapter(model: PreTrainedModel, lora: LoraConfig, tokens: Sequence[int])
     for module in model.modules():
         if isinstance(module, peft.tuners.lora.LoraLayer):
             module.cast_input_dtype_enabled = False  # autocast would only cast the copy back
+    if lora.experts:
+        assert lora.rank is not None and lora.alpha is not None
+        if not traits.experts:
+            raise UserError(f"{type(model).__name__} has no fused experts that can be adapted. Add lora.experts=false.")
+        add_expert_adapters(model, lora.rank, lora.alpha / lora.rank)
 
 
 def _targets(model: PreTrainedModel, wanted: Sequence[str] | None) -> list[str]:
@@ -104,10 +109,10 @@ def initial_adapter(model: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]]
     """peft's own distribution, but drawn apart from all else, so that it is the same in any layout."""
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
-        if ".lora_A." in name:
-            bound = parameter.shape[1] ** -0.5
+        if "lora_A" in name:
+            bound = parameter.shape[-1] ** -0.5
             yield name, torch.empty(parameter.shape).uniform_(-bound, bound, generator=generator)
-        elif ".lora_B." in name:
+        elif "lora_B" in name:
             yield name, torch.zeros(parameter.shape)
 
 
@@ -120,39 +125,51 @@ def token_rows(model: nn.Module, name: str) -> TokenRows | None:
     return TokenRows(f"{module}.token_adapter.trainable_tokens_delta.{_ADAPTER}", adapter.token_indices[_ADAPTER])
 
 
-@torch.no_grad()
-def merged(model: nn.Module, tensors: dict[str, Tensor], name: str, original: Tensor | None = None) -> Tensor:
-    """The whole of one of the base model's tensors, with any adapter's change in it. Every rank must ask.
-
-    peft's own `merge` would change the model, and in its frozen weights' type, so only the change is taken from it.
-    `original` is the base's own value, for a frozen tensor that the model holds rounded.
-    """
-    whole, (module, _, kind) = gathered(tensors[name]), name.rpartition(".")
-    if original is not None and original.shape == whole.shape and not tensors[name].requires_grad:
-        whole = original.to(whole.device)
-    if whole.is_floating_point():
-        whole = whole.float()
-    layer: Any = model.get_submodule(module)
+def adapter_tensors(model: nn.Module, name: str) -> list[str]:
+    """The names of what an adapter has for one of the base model's tensors: two factors, trained rows, or nothing."""
+    module, _, kind = name.rpartition(".")
+    layer = model.get_submodule(module)
     if kind == "weight" and hasattr(layer, "lora_A"):
-        return whole + gathered(layer.get_delta_weight(_ADAPTER))
+        return [f"{module}.lora_{factor}.{_ADAPTER}.weight" for factor in "AB"]
+    if hasattr(layer, f"{kind}_lora_A"):
+        return [f"{name}_lora_{factor}" for factor in "AB"]
+    return [rows.parameter] if (rows := token_rows(model, name)) else []
+
+
+def merged(model: nn.Module, name: str, weight: Tensor, parts: Sequence[Tensor]) -> Tensor:
+    """One of the base model's tensors with the values of its `adapter_tensors` in it, in fp32.
+
+    peft's own `merge` would change the model, and in its frozen weights' type.
+    """
+    weight = weight.float() if weight.is_floating_point() else weight
+    if not parts:
+        return weight
     if rows := token_rows(model, name):
-        return whole.index_copy(0, torch.tensor(rows.tokens, device=whole.device), gathered(tensors[rows.parameter]))
-    return whole
+        return weight.index_copy(0, torch.tensor(rows.tokens), parts[0])
+    layer: Any = model.get_submodule(name.rpartition(".")[0])
+    a, b = parts
+    if weight.ndim == 3:
+        return expert_delta(layer, a, b).add_(weight)
+    delta = b @ a * layer.scaling[_ADAPTER]
+    return weight + (delta.T if layer.fan_in_fan_out else delta)
 
 
-def save_adapter(model: PreTrainedModel, base: ModelConfig, folder: Path | None) -> None:
+def save_adapter(model: PreTrainedModel, values: Mapping[str, Tensor], base: ModelConfig, folder: Path | None) -> None:
     """In peft's format. Every rank calls this, and one has a `folder`."""
     import peft
 
-    state = {name: gathered(t).cpu() for name, t in model.state_dict(keep_vars=True).items() if t.requires_grad}
+    state = {name: values[name] for name, t in model.state_dict(keep_vars=True).items() if t.requires_grad}
     if folder is None:
         return
-    saved = peft.get_peft_model_state_dict(model, state, save_embedding_layers=False)
+    projections = list(adapted_projections(model))
+    of_experts = {theirs: to_peft(ours, state.pop(ours)) for p in projections for ours, theirs in p.names.items()}
+    saved = peft.get_peft_model_state_dict(model, state, save_embedding_layers=False) | of_experts
     names = surviving_names(model, saved)
-    tensors = {_PREFIX + names.get(name, name): tensor.clone() for name, tensor in saved.items()}
+    tensors = {_PREFIX + names.get(name, name): tensor.contiguous().clone() for name, tensor in saved.items()}
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
     settings, location = copy(model.peft_config[_ADAPTER]), Path(base.name_or_path).expanduser()
     settings.base_model_name_or_path = str(location.absolute()) if location.exists() else base.name_or_path
     settings.revision, settings.inference_mode = base.revision, True
     settings.target_modules = _listed_targets(model, empty_model(base, load_config(base), towers=True))
+    settings.target_parameters = sorted({".".join(p.name.split(".")[-2:]) for p in projections}) or None
     settings.save_pretrained(str(folder))

@@ -69,21 +69,23 @@ class WorkingWeights:
 class Fp32Pass:
     """Lets a bf16 model compute in fp32 for the start-up check, which could not otherwise tell a fault from rounding.
 
-    The weights are widened a layer at a time, after FSDP has gathered them.
+    The weights are widened a unit at a time, after FSDP has gathered them. A unit is a layer, or its experts.
     """
 
-    def __init__(self, model: nn.Module, layers: Sequence[nn.Module]) -> None:
+    def __init__(self, model: nn.Module, units: Sequence[nn.Module]) -> None:
         self.active = False
-        self._model, self._layers = model, layers
+        self._model, self._units = model, units
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
         with ExitStack() as hooks:
-            for layer in self._layers:
+            for unit in self._units:
                 own = hooks.enter_context(ExitStack())
-                widen = functools.partial(_widen_layer, own)
-                hooks.enter_context(layer.register_forward_pre_hook(widen))
-                hooks.enter_context(layer.register_forward_hook(functools.partial(_restore_layer, own), prepend=True))
+                widen = functools.partial(_widen_layer, own, self._own_modules(unit))
+                hooks.enter_context(unit.register_forward_pre_hook(widen))
+                hooks.enter_context(unit.register_forward_hook(functools.partial(_restore_layer, own), prepend=True))
+            for table in self._tables():
+                hooks.enter_context(table.register_forward_hook(lambda _, __, rows: rows.float()))
             self.active = True
             try:
                 yield
@@ -93,12 +95,22 @@ class Fp32Pass:
     def outside_layers(self) -> AbstractContextManager[object]:
         if not self.active:
             return nullcontext()
-        inside = {module for layer in self._layers for module in layer.modules()}
-        return _widened([module for module in self._model.modules() if module not in inside])
+        tables = self._tables()
+        return _widened([module for module in self._own_modules(self._model) if module not in tables])
+
+    def _own_modules(self, outer: nn.Module) -> list[nn.Module]:
+        modules = set(outer.modules())
+        inner = {module for unit in self._units if unit is not outer and unit in modules for module in unit.modules()}
+        return [module for module in outer.modules() if module not in inner]
+
+    def _tables(self) -> list[nn.Module]:
+        """Embeddings are large, so only the rows that they give are widened. peft reads an adapted table itself."""
+        modules = self._model.named_modules()
+        return [m for name, m in modules if isinstance(m, nn.Embedding) and "token_adapter" not in name]
 
 
-def _widen_layer(stack: ExitStack, layer: nn.Module, _: object) -> None:
-    stack.enter_context(_widened(list(layer.modules())))
+def _widen_layer(stack: ExitStack, modules: Sequence[nn.Module], *_: object) -> None:
+    stack.enter_context(_widened(modules))
 
 
 def _restore_layer(stack: ExitStack, *_: object) -> None:

@@ -93,7 +93,13 @@ class StoredTensors:
         return self[name].shape
 
     def __getitem__(self, name: str) -> Tensor:
+        return self.share(name, 0, 1)
+
+    def share(self, name: str, number: int, shares: int) -> Tensor:
+        """One of some equal shares of a tensor along its first axis, such as one rank's experts."""
         parts = [self._read(part) for part in self._parts[name][:2]]
+        if shares > 1:  # one scale may serve all of a tensor
+            parts = [part.chunk(shares)[number] if part.shape[:1] == parts[0].shape[:1] else part for part in parts]
         return parts[0] if self._quantization is None else self._quantization.dequantized(name, *parts)
 
     def _types_in(self, path: Path) -> dict[str, torch.dtype | None]:

@@ -1,11 +1,13 @@
 """The checks that need no weights. They run before any load."""
 
+import math
+
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from app.config import CollatorConfig, Layout, ModelConfig
 from app.messages import UserError, warn
 from app.model.forward import ForwardOptions
-from app.model.traits import Architecture, ModelTraits
+from app.model.traits import Architecture, ModelTraits, expert_count
 from app.model.wrappers import auto_class
 
 OWN_ATTENTION = "Add collator=bshd parallel.cp=1, which runs the model's own attention for any causal objective."
@@ -59,6 +61,16 @@ def require_supported(
         warn(
             f"{name}'s config turns on the MoE auxiliary loss, which is off here. To train with it, add "
             f"objective.balance_weight={architecture.aux_loss_weight}."
+        )
+
+
+def require_divisible_experts(model: PreTrainedModel, base: ModelConfig, ep: int) -> None:
+    layers = ModelTraits(model).experts.values()
+    if not layers or any(list(child.parameters()) for experts in layers for child in experts.children()):
+        raise UserError(f"{base.name_or_path} has no fused experts that can be divided over ranks. Add parallel.ep=1.")
+    if (count := math.gcd(*map(expert_count, layers))) % ep:
+        raise UserError(
+            f"parallel.ep={ep} does not divide the {count} experts of a layer. Add parallel.ep={math.gcd(count, ep)}."
         )
 
 

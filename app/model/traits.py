@@ -6,9 +6,10 @@
 import inspect
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +27,8 @@ _FEED_FORWARD_LAYERS = {"mlp", "moe"}
 # Some models read the weights of these linear layers without calling them, which would bypass an adapter.
 # An indexer gets no gradient.
 _READ_DIRECTLY = re.compile(r"(^|\.)(mamba|router|indexer)\.|\.gate$|\.mixer\.(out|dt|x)_proj$")
+# These choose experts or keys, so that a small error in them changes the result by much.
+_ROUTES = re.compile(r"(^|\.)(router|indexer)(\.|$)|gate(\.base_layer)?$")
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,13 @@ class ModelSizes:
     vocabulary: int
 
 
+class RecurrentLayer(NamedTuple):
+    width: int
+    """The outputs of all of its mixer's projections."""
+    scans: bool
+    """Whether a scan follows the convolution."""
+
+
 class Architecture:
     def __init__(self, config: PreTrainedConfig) -> None:
         self._text = config.get_text_config()  # the language model's, inside any multimodal wrapper
@@ -57,12 +67,13 @@ class Architecture:
         hidden, heads = size("hidden_size", 1024), size("num_attention_heads", 1)
         head_dim, inner = size("head_dim", hidden // heads), size("intermediate_size", 4 * hidden)
         experts = size("num_experts_per_tok", 0)
+        shared = size("shared_expert_intermediate_size", size("n_shared_experts", 0) * size("moe_intermediate_size", 0))
         return ModelSizes(
             layers=size("num_hidden_layers", 1),
             hidden=hidden,
             queries=head_dim * heads,
             keys=head_dim * size("num_key_value_heads", heads),
-            inner=experts * size("moe_intermediate_size", inner) if experts else inner,
+            inner=experts * size("moe_intermediate_size", inner) + shared if experts else inner,
             experts=experts,
             vocabulary=self.vocabulary,
         )
@@ -213,6 +224,17 @@ class ModelTraits:
         return has_convolution and self._defines(mixers.CONVOLUTION)
 
     @property
+    def recurrent_layers(self) -> list[RecurrentLayer]:
+        found = []
+        for mixer in self.backbone.modules():
+            if any(isinstance(child, nn.Conv1d) for child in mixer.children()):
+                linear = [getattr(child, "base_layer", child) for child in mixer.children()]
+                width = sum(getattr(layer, "out_features", 0) for layer in linear)
+                scans = any(name.endswith(("A_log", "dt_bias")) for name, _ in mixer.named_parameters())
+                found.append(RecurrentLayer(width, scans))
+        return found
+
+    @property
     def unknown_mixers(self) -> set[str]:
         """The kinds of layer that cannot follow a segment tree."""
         architecture = Architecture(self.model.config)
@@ -259,9 +281,7 @@ class ModelTraits:
     def outermost_layers(self) -> list[nn.Module]:
         """Those that transformers marks for checkpointing or, in a model that marks none, the decoder layers."""
         marked = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
-        layers = marked or self.decoder_layers
-        inner = {module for layer in layers for module in layer.modules() if module is not layer}
-        return [layer for layer in layers if layer not in inner]
+        return _outermost(marked or self.decoder_layers)
 
     @property
     def can_recompute(self) -> bool:
@@ -271,7 +291,8 @@ class ModelTraits:
     def linear_layers(self) -> list[str]:
         """The names of all but the head and, in a wrapper, those outside the language model."""
         inside = set((self.backbone if Architecture(self.model.config).is_wrapper else self.model).modules())
-        linear = {module for module in inside if isinstance(module, nn.Linear | Conv1D)} - {self.head}
+        linear = {module for module in inside if isinstance(module, nn.Linear | Conv1D)}
+        linear -= set(self.head.modules() if self.head else ())
         return [name for name, module in self.model.named_modules() if module in linear]
 
     @property
@@ -289,12 +310,61 @@ class ModelTraits:
         return any(parameter.ndim == 3 and "experts" in name for name, parameter in self.model.named_parameters())
 
     @property
+    def experts(self) -> dict[str, nn.Module]:
+        """By name, each layer's fused experts, if they take a registered experts function. Llama 4's do not."""
+        modules = self.model.named_modules()
+        return {name: module for name, module in modules if {"has_gate", "is_transposed"} <= vars(module).keys()}
+
+    @property
+    def quantizable_weights(self) -> dict[nn.Module, list[str]]:
+        """The frozen weights of the linear layers and the experts. Routers and tied weights keep their precision."""
+        holders = Counter(parameter for _, parameter in self.model.named_parameters(remove_duplicate=False))
+        linear, found = {name for name in self.linear_layers if not _ROUTES.search(name) and self.can_adapt(name)}, {}
+        for path, module in self.model.named_modules():
+            dimensions = 2 if path in linear else 3 if "Experts" in type(module).__name__ else None
+            own = module.named_parameters(recurse=False)
+            if names := [n for n, p in own if p.ndim == dimensions and not p.requires_grad and holders[p] == 1]:
+                found[module] = names
+        return found
+
+    @property
+    def tokenwise_modules(self) -> list[nn.Module]:
+        """The layers' MLPs, experts and RMS norms, whose result for each token depends on that token alone."""
+
+        def is_tokenwise(module: nn.Module) -> bool:
+            name, dimensions = type(module).__name__, max((p.ndim for p in module.parameters()), default=0)
+            is_plain = name.endswith("MLP") and dimensions < 3 and not _has_router(module)
+            has_one_input = len(inspect.signature(type(module).forward).parameters) == 2
+            return has_one_input and (is_plain or (name.endswith("RMSNorm") and dimensions < 2))
+
+        inside = [module for layer in self.outermost_layers for module in layer.modules() if is_tokenwise(module)]
+        return _outermost([*inside, *self.experts.values()])
+
+    @property
     def has_qk_norm(self) -> bool:
         return any(".q_norm." in name for name, _ in self.model.named_parameters())
 
     @property
     def trains_head(self) -> bool:
         return any(parameter.requires_grad for parameter in self.head.parameters())
+
+
+def _outermost(modules: list[nn.Module]) -> list[nn.Module]:
+    inner = {module for outer in modules for module in outer.modules() if module is not outer}
+    return [module for module in dict.fromkeys(modules) if module not in inner]
+
+
+def _has_router(module: nn.Module) -> bool:
+    return any(re.search("router|expert", name) for name, _ in module.named_modules())
+
+
+def expert_projections(experts: nn.Module) -> tuple[str, str]:
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+
+
+def expert_count(experts: nn.Module) -> int:
+    """On all ranks together."""
+    return next(experts.parameters(recurse=False)).shape[0]
 
 
 def query_scale(attention: nn.Module) -> Callable[[Tensor], Tensor] | None:

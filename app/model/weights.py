@@ -1,7 +1,9 @@
 """Pretrained weights a layer at a time, so that a rank never holds much more than its own shards."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,18 +16,43 @@ from app.config import ModelConfig
 from app.messages import UserError
 from app.model.loading import empty_model, require_weights
 from app.model.stored import StoredTensors
-from app.model.traits import by_layer
+from app.model.traits import ModelTraits, by_layer
 
 Weights = Iterable[tuple[str, Tensor]]
 
 
-def read_weights(model: ModelConfig, config: PreTrainedConfig, files: Sequence[Path]) -> Iterator[tuple[str, Tensor]]:
-    """Under the model's own names."""
+class ExpertShare(NamedTuple):
+    """Which of some equal runs of each layer's experts a rank holds."""
+
+    number: int = 0
+    shares: int = 1
+
+
+ALL_EXPERTS = ExpertShare()
+
+
+def read_weights(
+    model: ModelConfig, config: PreTrainedConfig, files: Sequence[Path], share: ExpertShare = ALL_EXPERTS
+) -> Iterator[tuple[str, Tensor]]:
+    """Under the model's own names. A tensor of experts comes with only those of the `share`, and no other is read."""
     stored, reader = StoredTensors(model, files), empty_model(model, config)
     absent = {name for name, _ in reader.named_parameters(remove_duplicate=False)}
     tied = [{target, source} for target, source in reader.all_tied_weights_keys.items()]
-    for names in by_layer(stored_names(reader, stored.names)):
-        found = read_layer(reader, stored, names)
+    homes, expert_counts = stored_names(reader, stored.names), _keep_share(reader, share)
+    sources = Counter((home.target, home.pattern) for home in homes.values())
+
+    def own_tensors(names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
+        for name in names:
+            target, pattern, number = homes[name]
+            if target not in expert_counts:
+                yield name, stored[name]
+            elif sources[target, pattern] != expert_counts[target]:  # the files have the experts fused
+                yield name, stored.share(name, *share)
+            elif number * share.shares // expert_counts[target] == share.number:
+                yield name, stored[name]
+
+    for names in by_layer(homes):
+        found = as_loaded(reader, dict(own_tensors(names)))
         for pair in tied:
             if pair <= set(found) and not torch.equal(*(found[name] for name in pair)):
                 raise UserError(
@@ -38,9 +65,18 @@ def read_weights(model: ModelConfig, config: PreTrainedConfig, files: Sequence[P
     require_weights(model, absent)
 
 
-def read_layer(reader: PreTrainedModel, stored: StoredTensors, names: Sequence[str]) -> dict[str, Tensor]:
+def _keep_share(reader: PreTrainedModel, share: ExpertShare) -> dict[str, int]:
+    """Shrink an empty model's tensors of experts to the share. Returns how many experts each had."""
+    counts = {}
+    for path, experts in ModelTraits(reader).experts.items() if share.shares > 1 else ():
+        for name, whole in list(experts.named_parameters(recurse=False)):
+            counts[f"{path}.{name}"] = len(whole)
+            experts.register_parameter(name, nn.Parameter(whole[: len(whole) // share.shares]))
+    return counts
+
+
+def as_loaded(reader: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """transformers renames and fuses tensors as it loads them, so they go through an empty model with no others."""
-    tensors = {name: stored[name] for name in names}
     types = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
     dtype = types.pop() if len(types) == 1 else torch.float32
     reader.to("meta", dtype)
@@ -66,8 +102,14 @@ def fill(tensors: Mapping[str, Tensor], weights: Weights) -> None:
     for name, whole in weights:
         target = tensors[name]
         if isinstance(target, DTensor):
-            whole, target = whole[local_slices(target)], target.to_local()
+            rows, *others = local_slices(target)
+            first = rows.start % len(whole)  # under EP, `whole` may be only this rank's run of experts
+            whole, target = whole[first : first + rows.stop - rows.start, *others], target.to_local()
         target.copy_(whole)
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def gathered(tensor: Tensor) -> Tensor:

@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
 from app.compat.recovery import fsdp_can_recover
 from app.model.forward import ModelWithLoss
 from app.model.traits import ModelTraits
+from app.model.weights import local_part
 from app.parallel.collectives import CollectiveLog
+from app.parallel.experts import split_experts
 from app.parallel.mesh import Mesh
 
 
@@ -22,7 +24,8 @@ class Sharded:
 
     def __init__(self, loss_model: ModelWithLoss, mesh: Mesh, log: CollectiveLog) -> None:
         self.gradient_divisor, self.gradient_copies = mesh.size, mesh.size // mesh.topology.shards
-        self.can_recover = fsdp_can_recover()
+        # Under EP the size of each message follows from the routing, which a stand-in batch could not repeat.
+        self.can_recover = fsdp_can_recover() and mesh.topology.ep == 1
         self._log, self._recovered = log, False
         ranks = mesh.new_fsdp_mesh()
         policy = MixedPrecisionPolicy(
@@ -30,6 +33,8 @@ class Sharded:
             reduce_dtype=torch.float32,
             cast_forward_inputs=False,
         )
+        self._ep = mesh.topology.ep
+        self._of_experts = _shard_experts(loss_model, mesh, policy) if self._ep > 1 else []
         # The root comes last, and holds the embeddings and the head, which may be tied.
         modules = [*reversed(ModelTraits(loss_model.model).decoder_layers), loss_model]
         self._units: list[Any] = [fully_shard(module, mesh=ranks, mp_policy=policy) for module in modules]
@@ -62,7 +67,24 @@ class Sharded:
                 unit.set_requires_all_reduce(False, recurse=False)
 
     def finish_gradients(self) -> None:
-        """FSDP has done so by the end of the last backward pass."""
+        """FSDP has taken the mean over each unit's ranks. For experts, each of those stands for a whole EP group.
+
+        `set_gradient_divide_factor` would do the same, but on gloo it divides twice where a unit has one rank.
+        """
+        for parameter in self._of_experts:
+            if parameter.grad is not None:
+                local_part(parameter.grad).div_(self._ep)
+
+
+def _shard_experts(loss_model: ModelWithLoss, mesh: Mesh, policy: MixedPrecisionPolicy) -> list[nn.Parameter]:
+    """Each layer's experts are a unit of their own, over the ranks that have the same ones. Returns their weights."""
+    ranks = mesh.new_expert_mesh()
+    holders = ranks["replicate", "shard"] if ranks["replicate"].size() > 1 else ranks["shard"]
+    layers = ModelTraits(loss_model.model).experts.values()
+    for experts in layers:
+        split_experts(experts, ranks["ep"])
+        fully_shard(experts, mesh=holders, mp_policy=policy)
+    return [parameter for experts in layers for parameter in experts.parameters()]
 
 
 @dataclass(frozen=True)

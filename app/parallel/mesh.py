@@ -2,6 +2,7 @@
 
 Rank r has the coordinates of element r of a [dp_replicate, dp_shard, cp] grid, so a CP group is a run of neighbours.
 Without sharding, dp_shard is 1. With it, FSDP shards over dp_shard and cp together, and replicates over the rest.
+Expert parallelism regroups the ranks of those shards: an EP group is a run of neighbours too.
 """
 
 from dataclasses import dataclass, field
@@ -67,6 +68,10 @@ class Mesh:
         return self._coordinate(("cp",))
 
     @property
+    def ep_rank(self) -> int:
+        return self.rank % self.topology.ep
+
+    @property
     def is_main(self) -> bool:
         return self.rank == 0
 
@@ -82,6 +87,13 @@ class Mesh:
             return DeviceMesh.from_group(shards, self.device.type)
         groups, grid = [self.device_mesh.get_group("dp_replicate"), shards], _grid(self.topology).flatten(1)
         return DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=("replicate", "shard"))
+
+    def new_expert_mesh(self) -> DeviceMesh:
+        """The same ranks, with those that share one copy of the model divided into [shard, ep]."""
+        topology = self.topology
+        grid = _grid(topology).view(-1, topology.shards // topology.ep, topology.ep)
+        groups = [_group_along(grid, [axis], topology.timeout) for axis in range(grid.ndim)]
+        return DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=("replicate", "shard", "ep"))
 
     def new_host_group(self) -> dist.ProcessGroup:
         """Of all ranks, for collectives that run beside the training's."""
@@ -137,7 +149,11 @@ def _grid(topology: Topology) -> Tensor:
 
 def _new_group(topology: Topology, dims: tuple[str, ...], backend: str | None = None) -> dist.ProcessGroup:
     """The ranks that differ from this one only along `dims`. Every rank must ask."""
-    axes, others = [DIMS.index(dim) for dim in dims], [at for at, dim in enumerate(DIMS) if dim not in dims]
-    members = _grid(topology).permute(*others, *axes).flatten(len(others))
+    return _group_along(_grid(topology), [DIMS.index(dim) for dim in dims], topology.timeout, backend)
+
+
+def _group_along(grid: Tensor, axes: list[int], timeout: int, backend: str | None = None) -> dist.ProcessGroup:
+    others = [axis for axis in range(grid.ndim) if axis not in axes]
+    members = grid.permute(*others, *axes).flatten(len(others))
     groups = members.reshape(-1, members.shape[-1]).tolist()
-    return dist.new_subgroups_by_enumeration(groups, timedelta(seconds=topology.timeout), backend)[0]
+    return dist.new_subgroups_by_enumeration(groups, timedelta(seconds=timeout), backend)[0]

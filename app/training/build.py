@@ -5,11 +5,12 @@ import torch
 from app.batching.batcher import Batcher
 from app.config import CollatorConfig, Head, Layout, Side
 from app.config.resolved import ResolvedConfig
-from app.model.build import PendingModel, base_model, with_adapter, with_new_tokens
+from app.model.build import PendingModel, base_model, shaped
 from app.model.costs import estimate_costs
 from app.model.forward import ForwardOptions, ModelWithLoss
 from app.model.tuning import speed_up
 from app.model.vocabulary import NewTokens
+from app.model.weights import ExpertShare
 from app.objectives import Objective, build_objective
 from app.parallel.collectives import CollectiveLog, ContextGroup
 from app.parallel.mesh import Mesh
@@ -18,13 +19,11 @@ from app.training.engine import Engine
 
 
 def build_engine(config: ResolvedConfig, mesh: Mesh, pad_id: int, tokens: NewTokens) -> Engine:
-    """The stages are: base model, new tokens, adapter, recomputation and compiling, parallelism, and loading."""
+    """The stages are: base model, new tokens, adapter, freezing and NF4, layer settings, parallelism, loading."""
     spec = config.model
     torch.manual_seed(spec.seed)  # every rank draws the same initial weights
-    pending = base_model(spec, tokens, mesh.topology.sharded)
-    pending = with_new_tokens(pending, tokens)
-    pending = with_adapter(pending, spec, tokens)
-    return engine_for(pending, config, mesh, pad_id)
+    pending = base_model(spec, tokens, mesh.topology.sharded, ExpertShare(mesh.ep_rank, mesh.topology.ep))
+    return engine_for(shaped(pending, spec, tokens, mesh.device), config, mesh, pad_id)
 
 
 def engine_for(pending: PendingModel, config: ResolvedConfig, mesh: Mesh, pad_id: int) -> Engine:
@@ -35,7 +34,7 @@ def engine_for(pending: PendingModel, config: ResolvedConfig, mesh: Mesh, pad_id
 
     speed_up(model, mesh.device, config.model.bf16)
     loss_model = ModelWithLoss(model, forward_options(config, objective), config.model.bf16, cp.all_to_all).train()
-    loss_model.layers.configure(execution.memory.activation_checkpointing, execution.compile)
+    loss_model.layers.configure(execution.memory, execution.compile)
     parallel = parallelize(loss_model, mesh, pending.weights, cp.log)
 
     batcher = Batcher(config.collator, pad_id, topology.dp, topology.cp, estimate_costs(model.config))

@@ -82,13 +82,16 @@ class Engine:
 
         def finish() -> list[Tensor]:
             self.parallel.finish_gradients()
-            return [squared_norm_share(self.loss_model, self.parallel.gradient_copies)[None]]
+            norm = squared_norm_share(self.loss_model, self.parallel.gradient_copies)
+            return [norm[None], *self.loss_model.expert_load.take_counts(self.mesh.device)]
 
-        *sums, computed_tokens, squared_norm = self.sum_passes(rank_step, len(weights) + 1, differentiate, finish)
+        totals = self.sum_passes(rank_step, len(weights) + 1, differentiate, finish)
+        sums, (computed_tokens, squared_norm, *expert_counts) = totals[: len(weights)], totals[len(weights) :]
         *means, aux_loss = (sums / divisors).tolist()
         metrics = self.metrics(means)
         if self.aux_loss_weight:
             metrics["balance_loss"] = aux_loss
+        metrics |= self.loss_model.expert_load.metrics(expert_counts)
         return metrics | {"computed_tokens": int(computed_tokens), "grad_norm": math.sqrt(squared_norm)}
 
     def term_sums(self, forward: ForwardPass) -> Tensor:
@@ -181,7 +184,7 @@ class Engine:
         assert after is not None
         self.execution, self.batcher = after, self.batcher.with_budget(after.memory.max_tokens)
         self.loss_model.zero_grad()
-        self.loss_model.layers.configure(after.memory.activation_checkpointing, after.compile)
+        self.loss_model.layers.configure(after.memory, after.compile)
         if self.mesh.is_main:
             changed = [override for override in after.overrides() if override not in before.overrides()]
             warn(f"A rank {failure.value}. Retrying the step, and continuing, with {' '.join(changed)}.")

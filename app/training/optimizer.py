@@ -2,25 +2,24 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
 from app import plugins
-from app.config import OptimizerConfig, Schedule
+from app.config import Optimizer, OptimizerConfig, Schedule
 from app.messages import UserError
+from app.training.adam8bit import AdamW8bit
 
 # Keys of the schema, which any optimizer receives if its constructor names them.
 _SETTINGS = ("betas", "eps", "weight_decay")
 
 
 def build_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:
-    """That of `optimizer._target_`, or else fused AdamW. Biases and norm weights do not decay."""
-    if config._target_ is None:
-        kind = functools.partial(torch.optim.AdamW, fused=True)
-    else:
-        kind = plugins.load(config._target_, "optimizer._target_")
+    """That of `optimizer._target_`, or else of `optimizer.name`. Biases and norm weights do not decay."""
+    kind = _optimizer_class(config)
     settings = plugins.accepted_settings(kind, config, _SETTINGS, "optimizer")
     if "betas" in settings:
         settings["betas"] = tuple(settings["betas"])
@@ -36,6 +35,12 @@ def build_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.Op
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise UserError(f"optimizer._target_ must make a torch.optim.Optimizer, not {type(optimizer).__name__}.")
     return optimizer
+
+
+def _optimizer_class(config: OptimizerConfig) -> Callable[..., Any]:
+    if config._target_ is not None:
+        return plugins.load(config._target_, "optimizer._target_")
+    return AdamW8bit if config.name is Optimizer.adamw8bit else functools.partial(torch.optim.AdamW, fused=True)
 
 
 def learning_rate(step: int, steps: int, config: OptimizerConfig) -> float:

@@ -9,6 +9,7 @@ from app.checkpoint.export import Exporter
 from app.checkpoint.manifest import Progress
 from app.checkpoint.outputs import Outputs
 from app.checkpoint.state import TrainState
+from app.checkpoint.values import LiveValues
 from app.messages import say, warn
 from app.report.card import model_card
 from app.report.metrics import read_metrics
@@ -22,9 +23,8 @@ def publish(
     """Every rank calls this. model/ appears last, since it marks the run as finished."""
     lora, mesh = job.config.model.lora, engine.mesh
     adapter_only = lora is not None and not lora.merge
-    exporter = Exporter(
-        engine.loss_model, mesh, job.config.model.base, job.tokenizer, stop_ids, job.tokens, job.config.export.dtype
-    )
+    values = LiveValues(engine.model)
+    exporter = Exporter(values, job.config.model, job.tokenizer, stop_ids, job.tokens, job.config.export.dtype)
 
     @contextmanager
     def exported(folder: Path, step: int, adapter: bool) -> Iterator[None]:

@@ -93,8 +93,16 @@ class ObjectiveSetup:
         spec, fingerprint = config.model, run.fingerprint
         facts = [fingerprint.model[Digest.weights], fingerprint.architecture, self.job.tokens.added, corpus.digest]
         facts += [spec.precision, spec.seed if spec.base.random_init else None]
+        if spec.base.quantize is not None:
+            facts.append(spec.base.quantize)
         if spec.bf16:  # where the layout's rounding would show in the rewards
-            layout = [config.topology.dp, config.topology.cp, config.topology.sharded, spec.lora is None]
+            layout = [
+                config.topology.dp,
+                config.topology.cp,
+                config.topology.sharded,
+                not spec.freezes_weights,
+                config.topology.ep,
+            ]
             facts += [layout, asdict(self.engine.batcher.config), asdict(run.batches), self.engine.mesh.device.type]
         key = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
         return cache_folder(config.data.common.cache_dir) / f"reference-v{REFERENCE_VERSION}-{key}.npy"

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.flops import H100_FLOPS
-from benchmarks.gpu import commands, engine, speed
+from benchmarks.gpu import budgets, commands, engine, speed
 from benchmarks.gpu.bench import Bench
 from benchmarks.gpu.runner import Case, run_cases
 
@@ -31,6 +31,10 @@ CASES: dict[str, Case] = {
     "baseline-agent": speed.baseline_agent,
     "baseline-rows": speed.baseline_rows,
     "lora-8b": speed.lora_8b,
+    "expert-adapters": budgets.expert_adapters,
+    "adam-8bit": budgets.adam_8bit,
+    "qlora-4k": budgets.qlora_short,
+    "qlora-78k": budgets.qlora_long,
 }
 
 

@@ -1,5 +1,6 @@
 """What a case works with: saved models, generated records and the training command."""
 
+import importlib.util
 import json
 import random
 import tempfile
@@ -24,6 +25,11 @@ _REHEARSAL_RECORDS = 2
 
 class Skipped(Exception):
     """The machine lacks what the case needs."""
+
+
+def require_package(name: str) -> None:
+    if importlib.util.find_spec(name) is None:
+        raise Skipped(f"It needs {name}.")
 
 
 @dataclass(frozen=True)

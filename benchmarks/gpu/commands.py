@@ -50,7 +50,7 @@ def two_gpus(bench: Bench) -> str:
     settings = [*bench.settings("small", _AGENT, 3), _QUIET]
     one = bench.train(*settings, _ONE_GPU)
     layouts = ["parallel.dp=2", "parallel.dp=1 parallel.cp=2 parallel.shard=true"]
-    return "\n".join(f"{layout}: {_agree(bench.train(*settings, *layout.split()), one)}" for layout in layouts)
+    return "\n".join(f"{layout}: {agree(bench.train(*settings, *layout.split()), one)}" for layout in layouts)
 
 
 def resume(bench: Bench) -> str:
@@ -59,7 +59,7 @@ def resume(bench: Bench) -> str:
     unbroken, folder = bench.train(*settings), bench.folder / "resumed"
     shutil.copytree(unbroken.folder, folder, ignore=shutil.ignore_patterns("model", "step-00000004"))
     resumed = bench.train(*settings, folder=folder)
-    return f"{resumed.line('Resuming')}\n{_agree(resumed, unbroken)}"
+    return f"{resumed.line('Resuming')}\n{agree(resumed, unbroken)}"
 
 
 def compiled(bench: Bench) -> str:
@@ -67,7 +67,7 @@ def compiled(bench: Bench) -> str:
     settings = [*bench.settings("small", _AGENT, 4), _ONE_GPU, _QUIET, "train.activation_checkpointing=true"]
     run = bench.train(*settings, "train.compile=true")
     seconds = ", ".join(f"{value:.2f}" for value in run.series("seconds"))
-    return f"{_agree(run, bench.train(*settings, 'train.compile=false'))} The compiled steps took {seconds} s."
+    return f"{agree(run, bench.train(*settings, 'train.compile=false'))} The compiled steps took {seconds} s."
 
 
 def experts(bench: Bench) -> str:
@@ -75,7 +75,7 @@ def experts(bench: Bench) -> str:
     settings = [*bench.settings("small-moe", GPU_WORKLOADS["chat"], 3), _ONE_GPU, _QUIET]
     run = bench.train(*settings)
     _require_fast_path(run)
-    return _agree(run, bench.train(*settings, "train.precision=fp32"))
+    return agree(run, bench.train(*settings, "train.precision=fp32"))
 
 
 def dpo(bench: Bench) -> str:
@@ -108,7 +108,7 @@ def out_of_memory(bench: Bench) -> str:
     settings = [*bench.settings("Qwen3-0.6B", GPU_WORKLOADS["rows"], 2), _ONE_GPU, _QUIET, "checkpoint.every=null"]
     run = bench.train(*settings, "train.device_memory=1000", "train.batch_size=32")
     usual = bench.train(*settings, "train.batch_size=32")
-    return f"{run.line('A rank ran out of memory')}\n{_agree(run, usual)}"
+    return f"{run.line('A rank ran out of memory')}\n{agree(run, usual)}"
 
 
 def _require_fast_path(run: Run) -> None:
@@ -116,7 +116,7 @@ def _require_fast_path(run: Run) -> None:
         assert warning not in run.log, run.line(warning)
 
 
-def _agree(run: Run, other: Run) -> str:
+def agree(run: Run, other: Run) -> str:
     gaps = {}
     for name, tolerance in _TOLERANCES.items():
         found, wanted = run.series(name), other.series(name)

@@ -17,10 +17,10 @@ from app.batching.sampler import epoch_steps
 from app.config import Config, DatasetConfig, ModelConfig, ParallelConfig, Precision, TrainConfig
 from app.config.execution import Execution
 from app.config.resolved import resolve
+from app.launch.decision import plan_execution
 from app.launch.devices import Device
 from app.launch.footprint import Footprint, RankLoad
 from app.launch.job import prepare_job
-from app.launch.planner import plan_execution
 from app.model.build import PendingModel, model_shape
 from app.parallel.grad_norm import clip
 from app.parallel.mesh import Mesh
@@ -94,7 +94,7 @@ def estimate(job: Job, compile: bool | None = None) -> Estimate:
     samples = [corpus.sample(index) for index in work.step.samples]
     flops = needed_flops(model.config, [(sample.input_ids.tolist(), sample.labels.tolist()) for sample in samples])
     tokens = sum(batch.input_ids.numel() for batches in work.passes for batch in batches)
-    memory = footprint.memory(RankLoad.of(work.passes), execution.memory.activation_checkpointing)
+    memory = footprint.memory(RankLoad.of(work.passes), execution.memory)
     dry_run_bytes = sum(memory.values()) - memory["runtime"]
     return Estimate(execution, tokens, flops, recorder.kernels, recorder.peak_bytes, dry_run_bytes)
 

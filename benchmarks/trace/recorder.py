@@ -70,7 +70,8 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is aten._to_copy.default and args[0].is_meta and kwargs.get("device") == torch.device("cpu"):
-            return torch.zeros(args[0].shape, dtype=args[0].dtype)  # the step's metrics, which have no values here
+            # The step's metrics or an offloaded activation, which have no values here.
+            return torch.zeros((), dtype=args[0].dtype).expand(args[0].shape)
         result = func(*args, **kwargs)
         if func is aten._to_copy.default and args[0].is_cpu and result.is_meta:
             self._uploaded[result.untyped_storage()] = args[0]

@@ -10,9 +10,9 @@ from app.batching.batcher import Batcher
 from app.batching.sampler import epoch_steps
 from app.config.resolved import resolve
 from app.config.topology import Hardware
+from app.launch.decision import plan_execution
 from app.launch.devices import Device, find_device
 from app.launch.job import prepare_job
-from app.launch.planner import plan_execution
 from benchmarks.models import SHAPES, config_of, word_tokenizer
 from benchmarks.workloads import REASONING_TEMPLATE, agent_episode, chat, tool_request, words
 from tests.helpers import ORDERS, configure, pairs, tiny_config, train, write_lines

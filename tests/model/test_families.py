@@ -7,6 +7,7 @@ import torch
 from safetensors import safe_open
 
 from app.checkpoint import export
+from app.checkpoint.values import LiveValues
 from app.config.resolved import resolve
 from app.model.vocabulary import NewTokens
 from app.parallel.mesh import Mesh
@@ -70,9 +71,8 @@ def test_an_export_in_several_files_has_the_bases_class_and_tensors(tmp_path, mo
     monkeypatch.setattr(export, "_FILE_BYTES", 1)
     config, _ = bench.prepared(f"{family}-bshd")
     engine = build_engine(resolve(config), Mesh(torch.device("cpu")), 0, NewTokens())
-    export.Exporter(engine.loss_model, engine.mesh, config.model, tiny_tokenizer("forgetful"), [], NewTokens()).whole(
-        tmp_path
-    )
+    values, spec = LiveValues(engine.model), resolve(config).model
+    export.Exporter(values, spec, tiny_tokenizer("forgetful"), [], NewTokens()).whole(tmp_path)
 
     def names(folder):
         return sorted(name for path in folder.glob("*.safetensors") for name in list(safe_open(path, "pt").keys()))

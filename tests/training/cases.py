@@ -1,11 +1,14 @@
 """Models, records and settings whose first step is compared with the stock model's."""
 
 import functools
+import re
+import zlib
 from dataclasses import replace
 
 import peft
 import pytest
 import torch
+from torch.nn.utils import parametrize
 
 from app.config import ParallelConfig
 from app.config.resolved import resolve
@@ -35,6 +38,7 @@ from tests.helpers import (
 LAYOUTS = {"one": (1, 1, False), "dp2": (2, 1, False), "cp2": (1, 2, False), "cp3": (1, 3, False), "fsdp": (2, 2, True)}
 # A fourth value shards within each of two pretended nodes.
 OTHER_LAYOUTS = {"dp2-fsdp": (2, 1, True), "cp2-fsdp": (1, 2, True), "hsdp": (2, 2, True, True)}
+OTHER_LAYOUTS |= {"ep2": (2, 1, True), "ep4": (2, 2, True), "ep2-of-4": (2, 2, True), "ep2-hsdp": (4, 1, True, True)}
 COLLATORS = ["bshd", "thd", "packed"]
 
 RECORDS = {
@@ -157,7 +161,46 @@ def adapter_values(model):
     """A fresh adapter's second matrices are zero, which would leave the first without a gradient."""
     generator = torch.Generator().manual_seed(0)
     named = sorted(model.named_parameters())
-    return [(name, 0.1 * torch.randn(p.shape, generator=generator)) for name, p in named if ".lora_" in name]
+    return [(name, 0.1 * torch.randn(p.shape, generator=generator)) for name, p in named if ".lora_" in name] + [
+        (name, expert_factor(name, p.shape)) for name, p in named if "proj_lora_" in name
+    ]
+
+
+def expert_factor(name, shape):
+    return 0.1 * torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+
+
+class LowRankSum(torch.nn.Module):
+    """W + 2BA for each expert, formed whole."""
+
+    def __init__(self, name, weight, in_by_out):
+        super().__init__()
+        experts, outputs, inputs = (weight.mT if in_by_out else weight).shape
+        self.name, self.in_by_out = name, in_by_out
+        self.A = torch.nn.Parameter(expert_factor(f"{name}_lora_A", (experts, 4, inputs)))
+        self.B = torch.nn.Parameter(expert_factor(f"{name}_lora_B", (experts, outputs, 4)))
+
+    def forward(self, weight):
+        return weight + 2 * torch.einsum("eor,eri->eio" if self.in_by_out else "eor,eri->eoi", self.B, self.A)
+
+
+def with_expert_adapters(model):
+    for name, weight in list(model.named_parameters()):
+        if weight.ndim == 3 and ".experts." in name:
+            path, _, own = name.rpartition(".")
+            experts = model.get_submodule(path)
+            parametrize.register_parametrization(experts, own, LowRankSum(name, weight, experts.is_transposed))
+
+
+@torch.no_grad()
+def round_to_nf4(model):
+    """By bitsandbytes' usual calls: the layers' matrices, but not the routers'."""
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    for name, weight in model.named_parameters():
+        is_matrix = weight.ndim > 1 and ".layers." in name and not re.search(r"(gate|router|conv1d)\.|bias", name)
+        for matrix in weight.view(-1, *weight.shape[-2:]) if is_matrix else ():
+            matrix.copy_(dequantize_4bit(*quantize_4bit(matrix, quant_type="nf4")))
 
 
 def with_adapter(model, lora, adapted):
@@ -206,7 +249,13 @@ class Bench:
         """The stock model's loss, its gradients and the number of tokens, in fp32 on the CPU."""
         config, data = self.prepared(name)
         model = stock_model(config.model.name_or_path)
+        if config.model.quantize:
+            round_to_nf4(model)
+        for key, parameter in model.named_parameters():
+            parameter.requires_grad_(not any(f"{part}." in key for part in config.model.freeze))
         model = with_adapter(model, config.lora, adapted) if config.lora.rank else model
+        if config.lora.experts:
+            with_expert_adapters(model)
         corpus, objective = data.train, config.objective
         if objective._target_:
             loss = reference_simpo(model, pairs(corpus), objective.beta, objective.options["gamma"])
@@ -216,7 +265,11 @@ class Bench:
         else:
             loss = reference_spans(model, corpus) if corpus.span_rule else reference_loss(model, pairs(corpus))
         loss.backward()
-        gradients = {key: p.grad for key, p in model.named_parameters() if p.grad is not None}
+        gradients = {
+            re.sub(r"parametrizations\.(\w+)\.0\.", r"\1_lora_", key): p.grad
+            for key, p in model.named_parameters()
+            if p.grad is not None
+        }
         return loss.item(), gradients, data.train.lengths.sum()
 
     def results(self, layout, name):
@@ -224,7 +277,7 @@ class Bench:
         if layout not in self._results:
             self._results[layout] = None  # a launch that fails is not tried again for each case
             dp, cp, *sharding = (LAYOUTS | OTHER_LAYOUTS)[layout]
-            parallel, cases = ParallelConfig(dp, cp, *sharding), {}
+            parallel, cases = ParallelConfig(dp, cp, *sharding, ep=int(layout[2]) if layout[:2] == "ep" else 1), {}
             nodes = 2 if parallel.shard_within_machine else 1
             for case in self.cases:
                 if self._only_in(case) == layout if self._only_in else runs_in(layout, case):

@@ -9,6 +9,8 @@ import torch.distributed as dist
 from app.launch.fitting import fitted
 from app.launch.job import check_model
 from app.messages import UserError
+from app.model import layers
+from app.model.experts import function
 from app.model.loading import load_config
 from app.model.vocabulary import NewTokens
 from app.model.weights import fill, gathered
@@ -29,7 +31,7 @@ def work(job, prepare=None):
         mesh = Mesh.over_world(torch.device("cuda", 0), topology)
     else:
         mesh = Mesh.join(topology)
-    results = {}
+    results, layers.TILE_TOKENS, function.DEQUANTIZED_AT_ONCE = {}, 50, 10_000  # as if the model were large
     for name, (config, data) in cases.items():
         try:
             results[name] = first_step(name, config, data, mesh, prepare)

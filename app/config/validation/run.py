@@ -13,6 +13,7 @@ from app.config.schema import (
     LoggerConfig,
     LoraConfig,
     Objective,
+    Optimizer,
     ParallelConfig,
     Schedule,
 )
@@ -27,6 +28,7 @@ _LEAST = {
     "collator.pad_to_multiple": 1,
     "parallel.dp": 1,
     "parallel.cp": 1,
+    "parallel.ep": 1,
     "parallel.machines": 1,
     "parallel.machine_rank": 0,
     "parallel.timeout": 1,
@@ -87,6 +89,8 @@ def validate(config: Config) -> None:
         )
     if config.train.device_memory is not None and not 0 < config.train.device_memory < math.inf:
         raise UserError(f"train.device_memory is {config.train.device_memory}. Set it to one device's GiB, such as 80.")
+    if config.train.offload_activations and config.train.activation_checkpointing is False:
+        raise UserError("train.offload_activations needs checkpointing. Add train.activation_checkpointing=true.")
     if not all(token.strip() for token in config.model.add_tokens or ()):
         raise UserError("model.add_tokens holds an empty token. Remove it.")
 
@@ -168,6 +172,8 @@ def _check_dynamic_batches(config: Config) -> None:
 
 def _check_optimizer(config: Config) -> None:
     optimizer = config.optimizer
+    if optimizer._target_ is not None and optimizer.name is not Optimizer.adamw:
+        raise UserError(f"optimizer._target_ and optimizer={optimizer.name} are both set. Remove one.")
     for key in ("warmup_ratio", "min_lr_ratio"):
         if not 0 <= getattr(optimizer, key) <= 1:
             raise UserError(f"optimizer.{key} is {getattr(optimizer, key)}. Set it between 0 and 1.")
@@ -187,6 +193,8 @@ def _check_optimizer(config: Config) -> None:
 def _check_parallel(parallel: ParallelConfig) -> None:
     if parallel.shard_within_machine and not parallel.shard:
         raise UserError("parallel.shard_within_machine (HSDP) needs FSDP. Add parallel.shard=true.")
+    if parallel.ep > 1 and not parallel.shard:
+        raise UserError("parallel.ep (expert parallelism) needs FSDP. Add parallel.shard=true.")
     if parallel.machine_rank is not None and parallel.machine_rank >= (parallel.machines or 1):
         raise UserError(
             f"parallel.machine_rank counts from 0, and is {parallel.machine_rank}. "
@@ -206,6 +214,12 @@ def _check_lora(config: Config) -> None:
         raise UserError("lora.targets is empty. For every linear layer, add lora.targets=null.")
     if lora.rank is not None and config.model.random_init and not lora.merge:
         raise UserError("With model.random_init, the adapter alone could not be loaded. Add lora.merge=true.")
+    if lora.experts and lora.dropout:
+        raise UserError("peft cannot load an adapter that has both lora.experts and dropout. Add lora.dropout=0.")
+    if lora.rank is None and config.model.quantize is not None:
+        raise UserError("Quantized weights cannot be trained, so model.quantize needs an adapter. Add lora.rank=16.")
+    if lora.rank is not None and config.model.freeze:
+        raise UserError("model.freeze is for full fine-tuning. Under LoRA, lora.targets chooses the layers that train.")
 
 
 def _check_objective(config: Config) -> None:

@@ -1,0 +1,109 @@
+"""The experts function that Spanloom registers with transformers, for adapters, NF4 and expert parallelism.
+
+Each token becomes one row for each expert that it goes to. The rows are sorted by expert, so that a projection is one
+grouped matrix product. A model that needs none of the three keeps transformers' own function.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from app.compat.experts import activate, grouped_mm, normalize_output, set_experts_function
+from app.model.nf4 import Nf4Weight, nf4_weight
+from app.model.traits import expert_count, expert_projections
+from app.model.weights import local_part
+
+Compute = Callable[[Tensor, Tensor], Tensor]
+"""From rows that are sorted by expert, and each expert's number of them, to the rows' outputs."""
+Dispatch = Callable[[Tensor, Tensor, Compute], Tensor]
+"""The same for all experts, given how to compute this rank's own."""
+
+DEQUANTIZED_AT_ONCE = 2**26
+_ALIGNMENT = 8  # `grouped_mm` takes only rows that are a multiple of 16 bytes long
+
+
+def use_own_function(experts: nn.Module, dispatch: Dispatch | None = None) -> None:
+    vars(experts)["dispatch_rows"] = dispatch
+    set_experts_function(experts, "spanloom", _experts_forward)
+
+
+@torch.compiler.disable
+def _experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    tokens, top_k = top_k_index.shape
+    expert_ids, order = top_k_index.flatten().long().sort(stable=True)
+    counts = expert_ids.new_zeros(expert_count(experts)).index_add_(0, expert_ids, torch.ones_like(expert_ids))
+    rows, compute = hidden_states[order // top_k], functools.partial(_own_experts, experts)
+    rows = compute(rows, counts) if experts.dispatch_rows is None else experts.dispatch_rows(rows, counts, compute)
+    by_token = unsorted(normalize_output(experts, rows, expert_ids), order).unflatten(0, (tokens, top_k))
+    return (by_token * top_k_weights[..., None]).sum(dim=1).to(hidden_states.dtype)
+
+
+def unsorted(rows: Tensor, order: Tensor) -> Tensor:
+    """The inverse of `rows[order]`."""
+    return torch.empty_like(rows).index_copy_(0, order, rows)
+
+
+def _own_experts(experts: Any, rows: Tensor, counts: Tensor) -> Tensor:
+    if not len(rows):  # under EP. The weights must still get a gradient, and the kernel takes no empty matrix.
+        return _own_experts(experts, F.pad(rows, (0, 0, 0, 1)), F.pad(counts[1:], (1, 0), value=1))[:0]
+    first, second = expert_projections(experts)
+    return _project(experts, second, activate(experts, _project(experts, first, rows, counts)), counts)
+
+
+def _project(experts: Any, name: str, rows: Tensor, counts: Tensor) -> Tensor:
+    ends = counts.cumsum(0, dtype=torch.int32)
+    if (quantized := nf4_weight(experts, name)) is not None:
+        output = _Nf4Experts.apply(rows, *quantized, ends, experts.is_transposed)
+    else:
+        weight = local_part(getattr(experts, name))
+        output = grouped_mm(rows, weight if experts.is_transposed else weight.mT, ends)
+    if experts.has_bias:
+        output = output + local_part(getattr(experts, f"{name}_bias")).repeat_interleave(
+            counts, dim=0, output_size=len(rows)
+        )
+    if hasattr(experts, "lora_scaling"):
+        a, b = (local_part(getattr(experts, f"{name}_lora_{factor}")) for factor in "AB")
+        if short := -a.shape[1] % _ALIGNMENT:
+            a, b = F.pad(a, (0, 0, 0, short)), F.pad(b, (0, short))
+        output = output + grouped_mm(grouped_mm(rows, a.mT, ends) * experts.lora_scaling, b.mT, ends)
+    return output
+
+
+class _Nf4Experts(torch.autograd.Function):
+    """Dequantizes a few experts at a time, and again for the backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, codes: Tensor, scales: Tensor, shape: Sequence[int], ends: Tensor, in_by_out: bool
+    ) -> Tensor:
+        ctx.save_for_backward(codes, scales, ends)
+        ctx.shape, ctx.in_by_out, ctx.bounds = shape, in_by_out, row_bounds(ends, len(rows))
+        return _nf4_grouped_mm(rows, Nf4Weight(codes, scales, shape), ends, ctx.bounds, transpose=not in_by_out)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        codes, scales, ends = ctx.saved_tensors
+        weight = Nf4Weight(codes, scales, ctx.shape)
+        return _nf4_grouped_mm(grad.contiguous(), weight, ends, ctx.bounds, transpose=ctx.in_by_out), *[None] * 5
+
+
+def row_bounds(ends: Tensor, rows: int) -> list[int]:
+    """Where each expert's rows begin, and where the last one's end. This makes the host wait for the GPU."""
+    return [0, *ends[:-1].tolist(), rows]
+
+
+def _nf4_grouped_mm(rows: Tensor, weight: Nf4Weight, ends: Tensor, bounds: list[int], transpose: bool) -> Tensor:
+    at_once, outputs = max(DEQUANTIZED_AT_ONCE // math.prod(weight.shape), 1), []
+    for first, last in itertools.pairwise([*range(0, len(ends), at_once), len(ends)]):
+        if (start := bounds[first]) < (end := bounds[last]):
+            matrices = Nf4Weight(weight.codes[first:last], weight.scales[first:last], weight.shape).dequantized()
+            outputs.append(
+                grouped_mm(rows[start:end], matrices.mT if transpose else matrices, ends[first:last] - start)
+            )
+    return torch.cat(outputs)

@@ -1,0 +1,119 @@
+"""python -m benchmarks.budgets: QLoRA's estimated memory on one small GPU, beside a count of live meta tensors."""
+
+import argparse
+import itertools
+import random
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from app.batching.sampler import epoch_steps
+from app.cli.composition import compose_config
+from app.config.execution import Execution
+from app.config.resolved import resolve
+from app.launch.devices import find_device, planned_hardware
+from app.launch.footprint import Footprint, RankLoad
+from app.launch.job import prepare_job
+from app.launch.planner import make_plan
+from app.messages import silenced
+from app.model.build import PendingModel, model_shape
+from app.parallel.mesh import Mesh
+from app.training.build import engine_for
+from app.training.optimizer import build_optimizer, update
+from benchmarks.models import SHAPES, config_of, word_tokenizer
+from benchmarks.trace.recorder import Recorder
+from benchmarks.workloads import TEMPLATE, Record, chat, words, write_records
+
+GB = 1e9 / 2**30
+_TEMPLATE_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Budget:
+    model: str
+    tokens: int
+    gib: float
+    overrides: str = "lora.rank=16"
+
+    def record(self, rng: random.Random) -> Record:
+        """Nearly all of it is supervised, which is the worst case."""
+        return chat(words(rng, 4, 0), words(rng, self.tokens - _TEMPLATE_TOKENS, 0))
+
+    def settings(self) -> list[str]:
+        own = f"model.quantize=nf4 train.device_memory={self.gib:.2f} dataset.max_length={self.tokens} {self.overrides}"
+        return own.split()
+
+
+BUDGETS = {
+    "8b-4k": Budget("Qwen3-8B", 4096, 10),
+    "8b-78k": Budget("Qwen3-8B", 78_000, 24 * GB),
+    "llama-78k": Budget("Llama-3-8B", 78_000, 24 * GB),
+    "30b-4k": Budget("Qwen3-30B-A3B", 4096, 24 * GB, "lora.rank=8 lora.experts=true optimizer=adamw8bit"),
+}
+
+
+def even_bounds(ends: torch.Tensor, rows: int) -> list[int]:
+    """Meta tensors have no routing to read."""
+    return [rows * at // len(ends) for at in range(len(ends) + 1)]
+
+
+def row(budget: Budget, folder: Path) -> list[str]:
+    config_of(SHAPES[budget.model]).save_pretrained(folder)
+    word_tokenizer().save_pretrained(folder)
+    (folder / "template.jinja").write_text(TEMPLATE)
+    rng = random.Random(0)
+    write_records(folder / "data.jsonl", (budget.record(rng) for _ in range(2)))
+    settings = f"""model.name_or_path={folder} dataset=chat dataset.path={folder}/data.jsonl dataset.cache_dir={folder}
+        dataset.chat_template={folder}/template.jinja train.dry_run=true train.compile=false"""
+    given = compose_config([*settings.split(), *budget.settings()], str(folder))
+    job = prepare_job(resolve(given, planned_hardware(given)))
+    plan = make_plan(job, find_device(given.train, 1), job.config.batches, 1)
+    assert plan.need is not None, plan.warnings
+    memory = plan.execution.memory
+    config, model = (
+        job.config.with_execution(Execution(memory, compile=False)),
+        model_shape(job.config.model, job.tokens),
+    )
+    footprint, recorder = Footprint(model, config.model, config.topology, "cuda", config.optimizer.name), Recorder()
+    recorder.hold(list(model.parameters()))
+    with (
+        recorder,
+        mock.patch("torch.optim.adam._device_dtype_check_for_fused"),
+        mock.patch("app.model.experts.function.row_bounds", even_bounds),
+        mock.patch("app.training.adam8bit.AdamW8bit._update"),  # compiled, it works in place
+    ):
+        engine = engine_for(PendingModel(model), config, Mesh(torch.device("meta")), 0)
+        optimizer = build_optimizer(model, config.optimizer)
+        [work] = itertools.islice(engine.prefetched(epoch_steps(job.data.inspected, config.batches, 1)), 1)
+        for _ in range(2):  # the first step also makes the optimizer's state
+            engine.backward(work)
+            update(optimizer, lr=1e-5)
+    parts = footprint.memory(RankLoad.of(work.passes), memory)
+    chosen = {"checkpointing": memory.activation_checkpointing, "offloading": memory.offload, "tiling": memory.tiled}
+    sizes = (plan.need, sum(parts.values()), recorder.peak_bytes + parts["runtime"])
+    return [
+        f"{budget.model}, {budget.tokens:,} tokens",
+        f"{budget.gib:.1f}",
+        ", ".join(name for name, on in chosen.items() if on),
+        *(f"{size / 2**30:.1f}" for size in sizes),
+        ", ".join(f"{use} {size / 2**30:.1f}" for use, size in parts.items() if size >= 0.05 * 2**30),
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=BUDGETS, default=list(BUDGETS))
+    columns = ["Job", "GiB", "Chosen", "Planned peak", "Estimated step", "Counted step", "The estimate's parts"]
+    names = parser.parse_args().only
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder, silenced():
+            cells = row(BUDGETS[name], Path(folder))
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
