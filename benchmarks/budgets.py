@@ -60,8 +60,8 @@ def even_bounds(ends: torch.Tensor, rows: int) -> list[int]:
     return [rows * at // len(ends) for at in range(len(ends) + 1)]
 
 
-def row(budget: Budget, folder: Path) -> list[str]:
-    config_of(SHAPES[budget.model]).save_pretrained(folder)
+def row(budget: Budget, folder: Path, **sizes_changed: int) -> list[str]:
+    config_of(SHAPES[budget.model] | sizes_changed).save_pretrained(folder)
     word_tokenizer().save_pretrained(folder)
     (folder / "template.jinja").write_text(TEMPLATE)
     rng = random.Random(0)
@@ -83,7 +83,7 @@ def row(budget: Budget, folder: Path) -> list[str]:
         recorder,
         mock.patch("torch.optim.adam._device_dtype_check_for_fused"),
         mock.patch("app.model.experts.function.row_bounds", even_bounds),
-        mock.patch("app.training.adam8bit.AdamW8bit._update"),  # compiled, it works in place
+        mock.patch("app.training.adam8bit.AdamW8bit._update", lambda *_: None),  # compiled, it works in place
     ):
         engine = engine_for(PendingModel(model), config, Mesh(torch.device("meta")), 0)
         optimizer = build_optimizer(model, config.optimizer)

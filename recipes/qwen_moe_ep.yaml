@@ -1,9 +1,8 @@
 # Qwen3-30B-A3B fully fine-tuned on one node of eight 80 GB GPUs, each with an eighth of the experts.
-# Needs spanloom[adam8bit]. To see what it takes, add train.dry_run=true train.device_memory=79 parallel.dp=8.
+# To see what it takes, add train.dry_run=true train.device_memory=79 parallel.dp=8.
 defaults:
   - override /model: qwen3_30b_a3b
   - override /dataset: sample
-  - override /optimizer: adamw8bit
 
 dataset:
   max_length: 4096

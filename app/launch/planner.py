@@ -32,6 +32,7 @@ _SHARDED_PASSES = 4  # times as much, since each gathers the weights and scatter
 _RECOMPUTED = 4 / 3  # one more forward pass, beside a forward and a backward one
 _TILED, _OFFLOADED = 1.15, 1.1  # guesses: the MLP's forward pass once more, and two copies of each layer's input
 _AS_FAST = 1.02  # a setting this close to the fastest wins if it needs less memory
+_AS_LEAN = 1.005  # where nothing fits, a setting this close to the leanest wins if it is faster
 _FALLBACK_SHARE = 0.7  # of the memory for activations that the setting before it took
 # What compiling saves on an H100 for each token, layer and unit of a layer's widths, as benchmarks.trace estimates it.
 _COMPILE_SAVES_SECONDS = 4e-11
@@ -129,8 +130,8 @@ class _Planner:
         return self.memory(option) <= usable_memory(self._device) and self._footprint.start_up() <= self._device.memory
 
     def leanest(self, options: Sequence[MemorySettings]) -> list[MemorySettings]:
-        least = min(map(self.activations, options))
-        return [option for option in options if self.activations(option) == least]
+        least = min(map(self.memory, options))
+        return [option for option in options if self.memory(option) <= _AS_LEAN * least]
 
     def cheaper(self, than: MemorySettings, options: Sequence[MemorySettings]) -> list[MemorySettings]:
         """Those that need much less memory or, failing that, any less."""

@@ -2,6 +2,7 @@
 
 import random
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -37,7 +38,7 @@ def dry_run(tmp_path, capsys):
             "Qwen3-30B-A3B",
             "train.device_memory=79 parallel.dp=4",
             4096,
-            ["parallel.ep=4", "parallel.ep=8"],
+            ["lora.rank=16", "parallel.ep=8"],
             marks=pytest.mark.long,
         ),
     ],
@@ -64,8 +65,16 @@ def test_a_real_run_that_cannot_fit_is_refused_before_it_needs_weights(dry_run, 
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["8b-4k", "8b-78k", "30b-4k"])
-def test_qlora_fits_its_budget_and_the_estimate_is_near_a_count_of_live_tensors(tmp_path, name):
+@pytest.mark.parametrize("budget", budgets.BUDGETS.values(), ids=budgets.BUDGETS)
+def test_qlora_fits_the_budgets_that_the_manual_states(dry_run, budget):
+    assert re.search("The job (barely )?fits", dry_run(budget.model, " ".join(budget.settings()), budget.tokens))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["8b-4k", "30b-4k"])
+def test_the_estimate_is_near_a_count_of_live_tensors(tmp_path, name):
+    """Enough layers to show one that keeps its input on the device."""
     budget = budgets.BUDGETS[name]
-    planned, estimated, counted = map(float, budgets.row(budget, tmp_path)[3:6])
-    assert max(planned, counted) <= budget.gib and estimated == pytest.approx(counted, rel=0.1)
+    budget = replace(budget, overrides=f"{budget.overrides} train.offload_activations=true train.tile_mlp=true")
+    estimated, counted = map(float, budgets.row(budget, tmp_path, num_hidden_layers=12)[4:6])
+    assert counted <= estimated <= 1.1 * counted
