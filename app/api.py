@@ -9,12 +9,16 @@ A mistake raises `UserError`, as does a rank's failure. The ranks are processes 
 holds no model afterwards, and can call again.
 """
 
+import json
 import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from app import evaluate as evaluate_command
+from app import export as export_command
 from app import prepare as prepare_command
 from app import preview as preview_command
 from app import train as train_command
@@ -26,7 +30,19 @@ from app.data.dataset import Data
 from app.messages import UserError
 from app.report.metrics import Line, read_metrics
 
-__all__ = ["DataResult", "SplitSummary", "TrainResult", "UserError", "prepare", "preview", "train"]
+__all__ = [
+    "DataResult",
+    "EvaluationResult",
+    "ExportResult",
+    "SplitSummary",
+    "TrainResult",
+    "UserError",
+    "evaluate",
+    "export",
+    "prepare",
+    "preview",
+    "train",
+]
 
 
 @dataclass(frozen=True)
@@ -51,6 +67,25 @@ class TrainResult:
 
     def _last(self, key: str) -> float | None:
         return next((line[key] for line in reversed(self.metrics) if key in line), None)
+
+
+@dataclass(frozen=True)
+class EvaluationResult:
+    output_dir: Path
+    metrics: Line
+    """The line of metrics.jsonl."""
+    records: list[dict[str, Any]]
+    """The lines of records.jsonl."""
+
+    @property
+    def eval_loss(self) -> float:
+        return self.metrics["eval_loss"]
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    output_dir: Path
+    step: int
 
 
 @dataclass(frozen=True)
@@ -80,6 +115,16 @@ def train(overrides: Sequence[str] = ()) -> TrainResult:
         return TrainResult(None, None, None, None, [])
     folders = (folder if is_own_export(folder) else None for folder in (outputs.adapter, outputs.best_model))
     return TrainResult(outputs.folder, outputs.model, next(folders), next(folders), read_metrics(outputs.metrics)[0])
+
+
+def evaluate(overrides: Sequence[str] = ()) -> EvaluationResult:
+    outputs = evaluate_command.run(_config(overrides))
+    records = [json.loads(line) for line in outputs.records.read_bytes().splitlines()]
+    return EvaluationResult(outputs.folder, read_metrics(outputs.metrics)[0][0], records)
+
+
+def export(overrides: Sequence[str] = ()) -> ExportResult:
+    return ExportResult(*export_command.run(_config(overrides)))
 
 
 def preview(overrides: Sequence[str] = ()) -> DataResult:

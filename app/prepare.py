@@ -13,9 +13,11 @@ if TYPE_CHECKING:
 
 def run(config: Config) -> "Data":
     # These import torch, which a mistake in the config need not wait for.
+    from app.launch.adapters import with_adapters_tokenizer
     from app.launch.data import load_data
     from app.report.files import write_tokens
 
+    config = with_adapters_tokenizer(config)
     tokenizer, data = load_data(config.model, DataSources.of(config.dataset), config.objective, config.train.seed)
     if config.prepare.indexed is not None:
         write_tokens(data, config.prepare.indexed, len(tokenizer))

@@ -10,8 +10,9 @@ from hydra.types import RunMode
 
 from app.checkpoint.outputs import Outputs
 from app.cli import command
-from app.cli.sweeping import swept_keys
+from app.cli.sweeping import sweeper_maximizes, swept_keys
 from app.config import Config
+from app.config.monitor import Monitor
 from app.config.validation.run import validate_training
 from app.launch.cluster import use_expandable_segments
 from app.launch.sweep_jobs import JobFolders, JobSettings, SweepJob
@@ -28,19 +29,21 @@ def run(config: Config, sweep: SweepJob | None = None) -> Outputs | None:
 
 
 def main(config: Config, sweep: Sweep, folders: JobFolders) -> float | None:
-    """One of Hydra's jobs. Returns the last held-out loss, for a sweeper to minimise."""
-    hydra = HydraConfig.get()
+    """One of Hydra's jobs. Returns the last value of the monitored metric, with the sign that the sweeper needs."""
+    hydra, monitor = HydraConfig.get(), Monitor.of(config.evaluation)
     if hydra.mode is not RunMode.MULTIRUN or config.train.dry_run:
         outputs = run(config)
     else:
         sweep_dir, settings = Path(hydra.sweep.dir), JobSettings.of(config, swept_keys())
         output_dir = folders.choose(Path(config.output_dir), settings)
-        with sweep.job(sweep_dir, hydra.job.num, hydra.overrides.task, output_dir):
+        with sweep.job(sweep_dir, hydra.job.num, hydra.overrides.task, output_dir, monitor):
             outputs = run(
                 replace(config, output_dir=str(output_dir)), SweepJob("-".join(sweep_dir.parts[-2:]), settings)
             )
-    losses = [] if outputs is None else series(read_metrics(outputs.metrics)[0], "eval_loss")[1]
-    return losses[-1] if losses else None
+    values = [] if outputs is None else series(read_metrics(outputs.metrics)[0], monitor.key)[1]
+    if not values:
+        return None
+    return values[-1] if monitor.maximized == sweeper_maximizes() else -values[-1]
 
 
 if __name__ == "__main__":

@@ -13,7 +13,10 @@ train:
   batch_size: 16
   epochs: 5
   eval_every: 5
-  show_answers: 2
+  show_answers: 0
 
 optimizer:
   lr: 2.0e-4
+
+evaluation:
+  metrics: [tool_call]

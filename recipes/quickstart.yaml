@@ -10,3 +10,6 @@ train:
 
 optimizer:
   lr: 2.0e-4
+
+evaluation:
+  metrics: [exact_match]

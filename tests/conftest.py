@@ -6,6 +6,7 @@ if not os.environ.get("SPANLOOM_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.update(
     HF_HUB_OFFLINE="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
     OMP_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",
     WANDB_MODE="offline",

@@ -16,6 +16,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from app import api
 from app.batching.sampler import epoch_steps
 from app.cli.composition import compose_config
 from app.config import DatasetConfig
@@ -27,6 +28,7 @@ from app.model.build import PendingModel
 from app.parallel.mesh import Mesh
 from app.training.build import engine_for
 from app.training.loop import Trainer
+from app.training.scoring import score
 from benchmarks import tiny
 
 ROOT = Path(__file__).parents[1]
@@ -285,6 +287,15 @@ def in_this_process():
         Trainer(payload.job, payload.start, Mesh(torch.device("cpu")), lambda: 0).run()
 
     return mock.patch("app.launch.run.launch", here)
+
+
+def evaluate(out, *overrides):
+    """A lone rank is this process."""
+    words = [f"output_dir={out}", *(word for text in overrides for word in str(text).split())]
+    if any(word.startswith("parallel.") for word in words):
+        return api.evaluate(words)
+    with mock.patch("app.launch.evaluating.launch", lambda job, *_, **__: score(job, Mesh(torch.device("cpu")), int)):
+        return api.evaluate(words)
 
 
 def metrics(folder):

@@ -28,7 +28,7 @@ def files(tmp_path_factory):
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in RECIPES.iterdir()))
 def test_a_recipe_lowers_its_loss(tmp_path, monkeypatch, files, recipe):
     """On one rank. The recipes with CP have tests of their own on two."""
-    monkeypatch.setattr("app.launch.run.write_report", lambda _: None)
+    monkeypatch.setattr("app.report.run.write_report", lambda _: None)
     kind = configure(f"+recipe={recipe}", "dataset.path=x").dataset.kind
     settings = f"""+recipe={recipe} model.name_or_path={files}/model dataset.split=train dataset.eval_split=train
         dataset.path={files / kind}{".jsonl" * (kind is not DatasetKind.indexed)}
@@ -53,7 +53,8 @@ def test_the_report_and_the_card_have_the_runs_figures_and_keep_text_as_text(tmp
     assert "`` a`b<i>.jsonl ``" in card.text and str(tmp_path) not in card.content and card.data.tags == ["spanloom"]
 
     assert hostile in html.unescape(page) and "<script" not in page and "<i>" not in page
-    assert all(text in page for text in ("<th>Before", "<th>After", "epochs: 3")) and "://" not in page
-    image = base64.b64decode(re.search('base64,(.*?)"', page)[1]).decode()
-    for title in ("Loss", "Evaluation loss", "Gradient norm", "Learning rate", "Tokens a second", "Tokens saved"):
-        assert f">{title}" in image
+    assert all(text in page for text in ("<b>Before", "<b>After", "train.epochs=3")) and "://" not in page
+    loss, *others = (base64.b64decode(image).decode() for image in re.findall('base64,(.*?)"', page))
+    assert all(f">{text}<" in loss for text in ("Loss", "training", "held out"))
+    for title in ("Token accuracy", "Gradient norm", "Learning rate", "Tokens a second", "Tokens saved"):
+        assert f">{title}" in "".join(others)

@@ -22,6 +22,8 @@ class Targets:
     positions: Tensor
     tokens: Tensor
     samples: Tensor
+    weights: Tensor | None = None
+    """None if all are 1."""
 
 
 @dataclass(frozen=True)
@@ -98,4 +100,7 @@ def _targets(batch: Batch, is_held: NDArray[np.bool_]) -> Targets:
         found.append(np.stack([path[trained - 1], sample.input_ids[trained], np.full(len(trained), number)]))
     positions, tokens, samples = np.concatenate(found, axis=1)
     mine, local_index = is_held[positions], np.cumsum(is_held) - 1
-    return Targets(*(torch.from_numpy(values[mine]) for values in (local_index[positions], tokens, samples)))
+    columns = [local_index[positions], tokens, samples]
+    if any(sample.weights is not None for sample in batch.samples):
+        columns.append(np.concatenate([sample.supervised_weights for sample in batch.samples]))
+    return Targets(*(torch.from_numpy(values[mine]) for values in columns))

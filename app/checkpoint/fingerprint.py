@@ -10,7 +10,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from app.config import LoraConfig
+from app.config import EvaluationConfig, LoraConfig
+from app.config.monitor import Monitor, metric_name
 from app.config.resolved import ResolvedConfig
 from app.config.sources import DataSources
 from app.data.corpus import Corpus
@@ -19,10 +20,11 @@ from app.data.store.key import NOT_IN_KEY, software, users_code
 from app.data.stream import Stream
 from app.digests import file_digests
 from app.model.loading import saved_config
+from app.model.saved_adapter import adapter_file
 
 Facts = dict[str, Any]
 
-TEMPLATE_DATE = "dataset.template_date"
+TEMPLATE_DATE, MONITOR = "dataset.template_date", "evaluation.monitor"
 _INCIDENTAL = {"transformers_version", "_name_or_path", "_commit_hash"}
 # The first release had none of these, so a checkpoint without one is from a run that had this value.
 _LATER_KEYS: Facts = {
@@ -44,6 +46,7 @@ class Digest(StrEnum):
     data_files = "the contents of the data set's files"
     chat_template = "the chat template"
     tokenizer = "the tokenizer's rules"
+    adapter = "the adapter of lora.start_from"
     users_code = "the code of dataset.transform or dataset._target_"
 
 
@@ -68,16 +71,26 @@ class RunFingerprint:
 
     def model_changes(self, old: "RunFingerprint") -> list[str]:
         model = _LATER_KEYS | old.model
+        model.setdefault(Digest.adapter, None)
         if model[Digest.weights] == _digest([]):  # the first release found no files under `transformers_weights`
             del model[Digest.weights]
         architecture = dict.fromkeys(self.architecture) | old.architecture
         return changes(model, self.model) + [f"model.config.{c}" for c in changes(architecture, self.architecture)]
+
+    def base_changes(self, weights: list[Path], tokenizer: PreTrainedTokenizerBase) -> list[str]:
+        """In what these differ from those that the run started from."""
+        now = _base_facts(weights, tokenizer) | {Digest.chat_template: _digest(tokenizer.chat_template)}
+        before = {name: value for name, value in (self.model | self.sources).items() if value != _digest([])}
+        return changes({name: before[name] for name in now if name in before}, now)
 
     def source_changes(self, old: "RunFingerprint") -> list[str]:
         before, now = {Digest.users_code.value: None} | old.sources, self.sources
         if self.shards:  # a stream's files are compared one by one, whichever revision names them
             before, now = _without_revisions(before), _without_revisions(now)
         return changes(before, now)
+
+    def tuning_changes(self, old: "RunFingerprint") -> list[str]:
+        return changes(_monitoring(EvaluationConfig()) | old.tuning, self.tuning)
 
     def has_same_tokens(self, old: "RunFingerprint") -> bool:
         if self.shards and old.shards:
@@ -99,8 +112,8 @@ def fingerprint_run(
     """`rows` are the tokens whose embeddings train beside an adapter."""
     base, lora = config.model.base, config.model.lora or LoraConfig()
     model = {
-        Digest.weights: _digest(file_digests(weights)),
-        Digest.vocabulary: _digest(sorted(tokenizer.get_vocab().items())),
+        **_base_facts(weights, tokenizer),
+        Digest.adapter: lora.start_from and _digest(file_digests([adapter_file(lora.start_from)])),
         Digest.trained_tokens: _digest(rows),
         "model.random_init": base.random_init,
         "objective.name": config.objective.name,
@@ -116,6 +129,7 @@ def fingerprint_run(
     }
     tuning = _flat("optimizer", asdict(config.optimizer)) | _flat("objective", asdict(config.objective))
     tuning |= {"train.precision": config.model.precision, "lora.dropout": lora.dropout}
+    tuning |= _monitoring(config.evaluation)
     architecture = saved_config(base) | base.config
 
     sources = _source_facts(config.data, tokenizer, data.train)
@@ -136,6 +150,11 @@ def fingerprint_run(
         tuning=_plain({key: value for key, value in tuning.items() if key not in _LATER_KEYS}),
         shards=shards,
     )
+
+
+def _base_facts(weights: list[Path], tokenizer: PreTrainedTokenizerBase) -> Facts:
+    vocabulary = sorted(tokenizer.get_vocab().items())
+    return {Digest.weights: _digest(file_digests(weights)), Digest.vocabulary: _digest(vocabulary)}
 
 
 def _source_facts(sources: DataSources, tokenizer: PreTrainedTokenizerBase, train: Corpus | Stream) -> Facts:
@@ -160,6 +179,15 @@ def _source_facts(sources: DataSources, tokenizer: PreTrainedTokenizerBase, trai
         names = [[_without_folder(config.transform), _without_folder(config._target_)] for config in configs]
         facts[Digest.users_code] = _digest([code, names])
     return facts
+
+
+def _monitoring(evaluation: EvaluationConfig) -> Facts:
+    """What decides whether two evaluations' monitored values are comparable."""
+    monitor = Monitor.of(evaluation)
+    name = monitor.key.removeprefix("eval_").partition("/")[0]
+    generated = name in ("stop_rate", *map(metric_name, evaluation.metrics))
+    settings = [evaluation.pattern, evaluation.records, evaluation.max_new_tokens] if generated else []
+    return {MONITOR: [monitor.key, "max" if monitor.maximized else "min", *settings]}
 
 
 def _without_folder(spec: str | None) -> str | None:

@@ -5,8 +5,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from app.atomic import remove
-from app.checkpoint.manifest import Checkpoint, Damaged, Files
+from app.checkpoint.manifest import Checkpoint, Damaged, Files, read_manifest
 from app.digests import file_digests
+from app.messages import UserError, warn
+
+
+def intact(folder: Path) -> Checkpoint | None:
+    try:
+        checkpoint = read_manifest(folder)
+        verify(checkpoint)
+    except Damaged as error:
+        warn(f"The checkpoint {folder} is damaged, and is skipped: {error}.")
+        return None
+    except OSError as error:
+        raise UserError(f"Could not read {error.filename or folder}: {error.strerror}.") from None
+    return checkpoint
 
 
 def verify(checkpoint: Checkpoint) -> None:

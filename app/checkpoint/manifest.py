@@ -5,14 +5,14 @@ add a field that an older reader can do without. Any other change needs a new ve
 """
 
 import json
-import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from app.batching.sampler import Position, Step
 from app.checkpoint.fingerprint import RunFingerprint
 from app.config.batches import BatchSettings
+from app.config.monitor import Monitor
 from app.messages import UserError, first_line, warn
 
 CHECKPOINT_VERSION = 1
@@ -26,22 +26,39 @@ class Damaged(Exception):
     """A checkpoint's files are not as they were written."""
 
 
+class Plateau(NamedTuple):
+    """For early stopping: the monitored metric's best value, and how many evaluations since have not beaten it."""
+
+    best: float
+    evaluations: int = 0
+
+
 @dataclass(frozen=True)
 class Progress:
     step: int = 0
     position: Position = field(default_factory=Position)
     best_step: int | None = None
-    best_loss: float | None = None
+    best_value: float | None = None
+    """Of the monitored metric, at `best_step`."""
     stream_stop_ids: tuple[int, ...] = ()
     """The stop tokens that a stream has trained so far, which the export must list."""
+    plateau: Plateau | None = None
 
     def after(self, step: Step, streamed: bool) -> "Progress":
         stop_ids = sorted({*self.stream_stop_ids, *step.corpus.stop_ids}) if streamed else ()
         return replace(self, step=self.step + 1, position=step.after, stream_stop_ids=tuple(stop_ids))
 
-    def evaluated(self, loss: float) -> "Progress":
-        better = loss < (math.inf if self.best_loss is None else self.best_loss)
-        return replace(self, best_step=self.step, best_loss=loss) if better else self
+    def with_best(self, value: float, monitor: Monitor) -> "Progress":
+        better = monitor.improves(value, self.best_value)
+        return replace(self, best_step=self.step, best_value=value) if better else self
+
+    def with_plateau(self, value: float, monitor: Monitor) -> "Progress":
+        if self.plateau is None or monitor.improves(value, self.plateau.best):
+            return replace(self, plateau=Plateau(value))
+        return replace(self, plateau=Plateau(self.plateau.best, self.plateau.evaluations + 1))
+
+    def is_out_of(self, patience: int | None) -> bool:
+        return patience is not None and self.plateau is not None and self.plateau.evaluations >= patience
 
 
 @dataclass(frozen=True)
@@ -53,6 +70,10 @@ class Run:
     steps: int
     batches: BatchSettings
     fingerprint: RunFingerprint
+    stop_ids: tuple[int, ...] | None = None
+    """That the data trains. With the next, this lets a checkpoint be exported without the run's data."""
+    chat_template: str | None = None
+    """The text of `dataset.chat_template`."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +118,8 @@ def _read_progress(saved: dict[str, Any]) -> Progress:
             epoch=position["epoch"], window=position["window"], steps=position["steps"], cursors=position["cursors"]
         ),
         best_step=saved["best_step"],
-        best_loss=saved["best_loss"],
+        best_value=saved["best_loss"],
+        plateau=Plateau(*saved["plateau"]) if "plateau" in saved else None,
         stream_stop_ids=tuple(saved.get("stream_stop_ids", ())),
     )
 
@@ -107,6 +129,8 @@ def _read_run(saved: dict[str, Any]) -> Run:
     return Run(
         id=saved["id"],
         steps=saved["steps"],
+        stop_ids=tuple(saved["stop_ids"]) if "stop_ids" in saved else None,
+        chat_template=saved.get("chat_template"),
         batches=BatchSettings(
             records=batches["records"],
             tokens=batches["tokens"],
@@ -143,12 +167,15 @@ def _stored(checkpoint: Checkpoint) -> dict[str, Any]:
                 "cursors": position.cursors,
             },
             "best_step": progress.best_step,
-            "best_loss": progress.best_loss,
+            "best_loss": progress.best_value,
+            **({} if progress.plateau is None else {"plateau": progress.plateau}),
             **({"stream_stop_ids": progress.stream_stop_ids} if progress.stream_stop_ids else {}),
         },
         "run": {
             "id": run.id,
             "steps": run.steps,
+            **({} if run.stop_ids is None else {"stop_ids": run.stop_ids}),
+            **({} if run.chat_template is None else {"chat_template": run.chat_template}),
             "batches": {
                 "records": batches.records,
                 "tokens": batches.tokens,

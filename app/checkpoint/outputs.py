@@ -16,6 +16,7 @@ from omegaconf import OmegaConf
 from app.atomic import partial_of, published_file, remove, set_aside
 from app.checkpoint.ownership import is_own_export, require_own
 from app.config import Config
+from app.config.conversion import read_config
 from app.messages import UserError, say, warn
 from app.report.metrics import cut_metrics, read_metrics
 
@@ -43,6 +44,10 @@ class Outputs:
     @property
     def answers(self) -> Path:
         return self.folder / "answers.json"
+
+    @property
+    def records(self) -> Path:
+        return self.folder / "records.jsonl"
 
     @property
     def checkpoints(self) -> Path:
@@ -101,6 +106,12 @@ class Outputs:
             self.save_config(config)
         except OSError as error:
             raise UserError(f"Cannot write to {self.folder}: {error.strerror}.") from None
+
+    def stopped_early(self) -> bool:
+        return self.metrics.exists() and any("stopped_early" in line for line in read_metrics(self.metrics)[0][-1:])
+
+    def saved_config(self) -> Config:
+        return read_config(self.config)
 
     def save_config(self, config: Config) -> None:
         with published_file(self.config) as partial:

@@ -9,7 +9,7 @@ from app.messages import UserError
 
 _SAVED_GROUPS = {"version", "output_dir", "model", "dataset", "collator", "parallel", "optimizer", "train"}
 _CARD_TAG = b"\n- spanloom\n"
-_RUN_FILES = ("metrics.jsonl", "report.html", "answers.json")
+_RUN_FILES = ("metrics.jsonl", "report.html", "answers.json", "findings.json")
 
 
 def require_own(folder: Path, exports: Iterable[Path]) -> None:
@@ -24,6 +24,13 @@ def require_own(folder: Path, exports: Iterable[Path]) -> None:
             f"This run would write {' and '.join(map(str, foreign))}, but what is there is not from a Spanloom run "
             "in this folder. Nothing was changed. Set another output_dir, or move that out of the way."
         )
+
+
+def require_unused(folder: Path, others: Iterable[Path]) -> None:
+    """For a job that cannot resume, and writes these files beside the usual ones."""
+    paths = [*(folder / name for name in ("config.yaml", *_RUN_FILES)), *others]
+    if existing := next(filter(Path.exists, paths), None):
+        raise UserError(f"{existing} would be overwritten. Nothing was changed. Set another output_dir.")
 
 
 def holds_run(folder: Path) -> bool:

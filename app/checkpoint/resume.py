@@ -7,9 +7,9 @@ from pathlib import Path
 
 from app.atomic import set_aside
 from app.batching.sampler import count_steps
-from app.checkpoint.fingerprint import Digest, RunFingerprint, changes
-from app.checkpoint.folder import newest_first, verify
-from app.checkpoint.manifest import Checkpoint, Damaged, Progress, Run, read_manifest
+from app.checkpoint.fingerprint import MONITOR, Digest, RunFingerprint, changes
+from app.checkpoint.folder import intact, newest_first
+from app.checkpoint.manifest import Checkpoint, Progress, Run
 from app.checkpoint.outputs import Outputs
 from app.config.batches import BatchSettings
 from app.config.execution import Execution
@@ -53,7 +53,7 @@ def find_start(
     if start is None:
         steps = count_steps(data, batches, config.length)
         if outputs.model.exists():
-            refusal = Finished if outputs.last_step() == steps else UserError
+            refusal = Finished if outputs.last_step() == steps or outputs.stopped_early() else UserError
             raise refusal(f"{outputs.folder} holds a finished run. Set another output_dir, or delete it.")
         if damaged:
             raise UserError(f"All checkpoints are damaged. To start again from step 1, delete {outputs.checkpoints}.")
@@ -65,6 +65,16 @@ def find_start(
     _require_same_run(start, fingerprint, batches, config.checkpoint.keep_best)
     _require_shards(start.run.fingerprint, fingerprint, config.data.common.skip_missing_shards)
     run = Run(start.run.id, count_steps(data, batches, config.length), batches, fingerprint)
+    changed = fingerprint.tuning_changes(start.run.fingerprint)
+    comparable = not any(change.startswith(("objective.", MONITOR)) for change in changed)
+    progress = start.progress
+    if not comparable or fingerprint.held_out != start.run.fingerprint.held_out or config.evaluation.patience is None:
+        progress = replace(progress, plateau=None)
+    if outputs.model.exists() and progress.is_out_of(config.evaluation.patience):
+        raise Finished(
+            f"{outputs.folder} holds a finished run, which stopped early after step {progress.step}. To continue it, "
+            "raise evaluation.patience. Otherwise set another output_dir, or delete it."
+        )
     _require_steps_left(start, run.steps, outputs)
 
     for folder in damaged:
@@ -72,10 +82,9 @@ def find_start(
     say(f"Resuming after step {start.progress.step}, from {start.folder}.")
     if run.steps != start.run.steps:
         warn(f"The run had {start.run.steps} steps. From here, its learning rate follows the schedule for {run.steps}.")
-    if changed := changes(start.run.fingerprint.tuning, fingerprint.tuning):
+    if changed:
         warn(f"Changed since the checkpoint, and used from here on: {'; '.join(changed)}.")
-    same_loss = not any(change.startswith("objective.") for change in changed)
-    return run, _with_usable_best(start, outputs, config.checkpoint.keep_best, same_loss)
+    return run, _with_usable_best(progress, outputs, config.checkpoint.keep_best, comparable)
 
 
 def _new_id(in_sweep: bool) -> str:
@@ -91,22 +100,10 @@ def _newest_intact(root: Path) -> tuple[Checkpoint | None, list[Path]]:
     for folder in newest_first(root):
         if folder.name == Outputs.checkpoint_name(0):
             break  # the original weights, kept as the best so far
-        if found := _intact(folder):
+        if found := intact(folder):
             return found, damaged
         damaged.append(folder)
     return None, damaged
-
-
-def _intact(folder: Path) -> Checkpoint | None:
-    try:
-        checkpoint = read_manifest(folder)
-        verify(checkpoint)
-    except Damaged as error:
-        warn(f"The checkpoint {folder} is damaged, and is skipped: {error}.")
-        return None
-    except OSError as error:
-        raise UserError(f"Could not read {error.filename or folder}: {error.strerror}.") from None
-    return checkpoint
 
 
 def _require_same_run(start: Checkpoint, new: RunFingerprint, batches: BatchSettings, keep_best: bool) -> None:
@@ -154,17 +151,16 @@ def _require_steps_left(start: Checkpoint, steps: int, outputs: Outputs) -> None
         raise UserError(f"The run is at step {done} already, and is now set to {steps}. Add train.max_steps={done}.")
 
 
-def _with_usable_best(start: Checkpoint, outputs: Outputs, keep_best: bool, same_loss: bool) -> Progress:
-    progress = start.progress
+def _with_usable_best(progress: Progress, outputs: Outputs, keep_best: bool, comparable: bool) -> Progress:
     if progress.best_step is None:
         return progress
     if not keep_best:
         warn(f"checkpoint.keep_best is now off, so the best checkpoint, of step {progress.best_step}, may be pruned.")
-    elif not same_loss:
+    elif not comparable:
         warn(
-            "The objective's settings have changed, so earlier held-out losses are not comparable. "
+            "The objective's settings or the monitored metric have changed, so earlier evaluations are not comparable. "
             f"checkpoint.keep_best starts again, and the checkpoint of step {progress.best_step} may be pruned."
         )
-    elif progress.best_step == progress.step or _intact(outputs.checkpoint(progress.best_step)):
+    elif progress.best_step == progress.step or intact(outputs.checkpoint(progress.best_step)):
         return progress
-    return replace(progress, best_step=None, best_loss=None)
+    return replace(progress, best_step=None, best_value=None)

@@ -36,11 +36,11 @@ class Saver:
     def __exit__(self, *_: object) -> None:
         self._thread.shutdown()  # a checkpoint that is under way is worth having, above all after a failure
 
-    def save_if_due(self, progress: Progress) -> None:
+    def save_if_due(self, progress: Progress, stops_early: bool = False) -> None:
         """Also raises the error of any earlier save that has failed in the background."""
         if self._writing is not None and self._writing.done():
             self.wait()
-        every, is_last = self._config.every, progress.step == self._start.run.steps
+        every, is_last = self._config.every, stops_early or progress.step == self._start.run.steps
         periodic = every is not None and progress.step > 0 and (is_last or progress.step % every == 0)
         if periodic or progress.best_step == progress.step:
             self.save(progress, background=self._config.background and not is_last)

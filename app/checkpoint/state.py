@@ -32,9 +32,7 @@ class TrainState:
         self._configured = copy.deepcopy(self._group_settings())
 
     def weights(self) -> dict[str, Tensor]:
-        saved, buffers = self._model.state_dict(), self._model.named_buffers()
-        tensors = self._trained() | {name: buffer for name, buffer in buffers if name in saved}
-        return {f"model/{name}": tensor.detach() for name, tensor in tensors.items()}
+        return _weights(self._model)
 
     def contents(self) -> dict[str, Any]:
         """Every rank calls this."""
@@ -83,9 +81,6 @@ class TrainState:
             if "cuda" in generators:
                 torch.cuda.set_rng_state(generators["cuda"], mesh.device)
 
-    def restore_weights(self, folder: Path) -> None:
-        load_into(self.weights(), folder)
-
     def require_finite(self, contents: dict[str, Any], step: int) -> None:
         """A finite gradient can still overflow a weight or the optimizer's state."""
         buffers = {f"model/{name}" for name, _ in self._model.named_buffers()}  # which may be limits, and infinite
@@ -118,6 +113,17 @@ class TrainState:
     def _generators(self) -> dict[str, Tensor]:
         on_gpu = {"cuda": torch.cuda.get_rng_state(self._mesh.device)} if self._mesh.device.type == "cuda" else {}
         return {"cpu": torch.get_rng_state(), **on_gpu}
+
+
+def load_weights(model: nn.Module, folder: Path) -> None:
+    load_into(_weights(model), folder)
+
+
+def _weights(model: nn.Module) -> dict[str, Tensor]:
+    saved = model.state_dict()
+    tensors: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    tensors |= {name: buffer for name, buffer in model.named_buffers() if name in saved}
+    return {f"model/{name}": tensor.detach() for name, tensor in tensors.items()}
 
 
 def load_into(contents: dict[str, Any], folder: Path) -> None:

@@ -1,6 +1,6 @@
 """From overrides to a checked `Config`, for the commands and for `app.api` alike."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from hydra import compose, initialize_config_dir
@@ -12,7 +12,9 @@ from omegaconf.errors import OmegaConfBaseException
 from app.cli.arguments import flags_last, quoted, require_no_trainer_flags
 from app.cli.catalogue import CONF, defaults, register, require_known
 from app.config import Config
+from app.config.adapters import with_adapter_resolved
 from app.config.conversion import typed
+from app.config.flat import changed_values, is_under
 from app.config.validation.run import validate
 from app.messages import UserError, first_line
 
@@ -28,7 +30,7 @@ def to_config(composed: DictConfig) -> Config:
         values = OmegaConf.to_container(OmegaConf.merge(defaults(), composed), resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {first_line(error)}") from None
-    config = typed(Config, values)
+    config = with_adapter_resolved(typed(Config, values))
     validate(config)
     return config
 
@@ -47,6 +49,17 @@ def compose_config(overrides: Sequence[str], default_output_dir: str) -> Config:
     if OmegaConf.to_container(composed).get("output_dir") == Config.output_dir:  # type: ignore[union-attr]
         composed.output_dir = default_output_dir
     return to_config(composed)
+
+
+def preset() -> Config:
+    """The config with no overrides."""
+    return compose_config([], default_output_dir="")
+
+
+def refuse_unused(config: Config, by: str, keys: Collection[str], apart_from: Collection[str] = ()) -> None:
+    for key in changed_values(config, preset()):
+        if is_under(key, keys) and not is_under(key, apart_from):
+            raise UserError(f"{key} does not apply to {by}. Remove it.")
 
 
 @contextmanager

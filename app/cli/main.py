@@ -9,6 +9,8 @@ _COMMANDS = {
     "train": "Fine-tune a model",
     "preview": "Show which tokens would be trained, and audit the data",
     "prepare": "Tokenize the data ahead of the job",
+    "evaluate": "Score a model, an adapter or a checkpoint on any data",
+    "export": "Write a run's checkpoint as a model or an adapter",
     "conformance": "Check the loss masks of a folder of chat templates",
 }
 

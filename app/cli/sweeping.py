@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Collection
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -22,6 +23,16 @@ def swept_keys() -> set[str]:
     given = [argument for argument in sys.argv[1:] if re.match(r"\+{0,2}[\w.@/]+=", argument)]
     overrides = OverridesParser.create().parse_overrides([*given, *(f"{key}={params[key]}" for key in params)])
     return {override.key_or_group for override in overrides if override.is_sweep_override()}
+
+
+def sweeper_maximizes() -> bool:
+    """By the settings of Optuna's, Nevergrad's and Ax's plugins. Any other is taken to minimise."""
+    settings: Any = HydraConfig.get()
+    direction, maximize, minimize = (
+        OmegaConf.select(settings, f"sweeper.{key}")
+        for key in ("direction", "optim.maximize", "ax_config.experiment.minimize")
+    )
+    return "maximize" in str(direction) or maximize is True or minimize is False
 
 
 def varies(composed: DictConfig, key: str, swept: Collection[str]) -> bool:

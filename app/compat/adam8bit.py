@@ -1,6 +1,7 @@
 """torchao's 8-bit Adam, one tensor at a time. Its optimizer classes would choose the blocks by each rank's shard."""
 
 import functools
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -27,6 +28,7 @@ def adamw_update(compiled: bool) -> Callable[..., None]:
     from torch._dynamo.utils import disable_cache_limit
     from torchao.optim.adam import single_param_adam
 
+    warnings.filterwarnings("ignore", "OptimState8bit does not implement _stable_hash_for_caching")
     kernel = torch.compile(single_param_adam, fullgraph=True, dynamic=False) if compiled else single_param_adam
 
     def update(weight: Tensor, grad: Tensor, step: Tensor, first: Tensor, second: Tensor, *settings: object) -> None:

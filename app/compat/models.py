@@ -72,15 +72,28 @@ def stored_names(model: PreTrainedModel, names: Iterable[str]) -> dict[str, Stor
     return found
 
 
+def renamed_on_loading(model: PreTrainedModel, name: str) -> str:
+    """What peft makes of the name of one of an adapter's tensors."""
+    from transformers.core_model_loading import rename_source_key
+
+    return rename_source_key(name, _renamings(model), [])[0]
+
+
+def _renamings(model: PreTrainedModel) -> list[Any]:
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming
+
+    return [step for step in get_model_conversion_mapping(model, add_legacy=False) if type(step) is WeightRenaming]
+
+
 def surviving_names(model: PreTrainedModel, names: Iterable[str]) -> dict[str, str]:
     """For each of an adapter's tensors, the name to save it under. One that has none is left out.
 
     peft applies the renamings that are meant for a checkpoint's tensors to an adapter's too, which spoils some.
     """
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightRenaming, rename_source_key
+    from transformers.core_model_loading import rename_source_key
 
-    forward = [step for step in get_model_conversion_mapping(model, add_legacy=False) if type(step) is WeightRenaming]
+    forward = _renamings(model)
     backward = [step.reverse_transform() for step in reversed(forward)]
 
     def choices(name: str) -> Iterator[str]:

@@ -2,12 +2,15 @@
 
 from dataclasses import fields, is_dataclass
 from enum import Enum
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, TypeVar, cast, get_args, get_origin
 
+import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from app.config.schema import Config
 from app.config.suggestions import unknown_key
 from app.messages import UserError, first_line
 
@@ -31,6 +34,14 @@ def typed(schema: type[T], values: Any, key: str = "") -> T:
     if others:  # as usual in Hydra, further keys beside a `_target_` are its arguments
         converted["options"] = converted.get("options", {}) | others
     return schema(**converted)
+
+
+def read_config(path: Path) -> Config:
+    """A job's config.yaml."""
+    try:
+        return typed(Config, OmegaConf.to_container(OmegaConf.load(path), resolve=True))
+    except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise UserError(f"Could not read {path}: {first_line(error)}") from None
 
 
 def _converted(schema: type, name: str, annotation: Any, value: Any, key: str) -> Any:

@@ -8,6 +8,7 @@ from app.config.schema import (
     CheckpointConfig,
     CollatorConfig,
     Config,
+    EvaluationConfig,
     ExportConfig,
     LoraConfig,
     ModelConfig,
@@ -29,10 +30,18 @@ class ModelSpec:
     """None for full fine-tuning."""
     bf16: bool = False
     seed: int = 0
+    frozen: bool = False
+    """Whether nothing trains, as in a model that is only evaluated."""
+
+    @classmethod
+    def of(cls, config: Config, bf16: bool) -> "ModelSpec":
+        lora = config.lora
+        adapter = None if lora.rank is None else replace(lora, alpha=lora.alpha or 2 * lora.rank)
+        return cls(config.model, adapter, bf16, config.train.seed)
 
     @property
     def freezes_weights(self) -> bool:
-        return self.lora is not None or bool(self.base.freeze)
+        return self.frozen or self.lora is not None or bool(self.base.freeze)
 
     @property
     def precision(self) -> Precision:
@@ -55,6 +64,7 @@ class ResolvedConfig:
     optimizer: OptimizerConfig
     checkpoint: CheckpointConfig
     export: ExportConfig
+    evaluation: EvaluationConfig
     eval_every: int | None
     show_answers: int
     given: Config
@@ -81,10 +91,9 @@ class ResolvedConfig:
 
 def resolve(config: Config, hardware: Hardware | None = None) -> ResolvedConfig:
     """By default for one node without GPUs."""
-    hardware, train, lora = hardware or Hardware(), config.train, config.lora
-    adapter = None if lora.rank is None else replace(lora, alpha=lora.alpha or 2 * lora.rank)
+    hardware, train = hardware or Hardware(), config.train
     return ResolvedConfig(
-        model=ModelSpec(config.model, adapter, _uses_bf16(train.precision, hardware, train.dry_run), train.seed),
+        model=ModelSpec.of(config, _uses_bf16(train.precision, hardware, train.dry_run)),
         data=DataSources.of(config.dataset),
         batches=BatchSettings.of(config),
         length=RunLength(train.epochs, train.max_steps),
@@ -95,6 +104,7 @@ def resolve(config: Config, hardware: Hardware | None = None) -> ResolvedConfig:
         optimizer=config.optimizer,
         checkpoint=config.checkpoint,
         export=config.export,
+        evaluation=config.evaluation,
         eval_every=train.eval_every,
         show_answers=train.show_answers,
         given=config,

@@ -96,6 +96,13 @@ class Optimizer(StrEnum):
 class Logger(StrEnum):
     local = "local"
     wandb = "wandb"
+    tensorboard = "tensorboard"
+    mlflow = "mlflow"
+
+
+class Mode(StrEnum):
+    min = "min"
+    max = "max"
 
 
 class WandbMode(StrEnum):
@@ -126,6 +133,7 @@ class LoraConfig:
     train_tokens: bool | None = None
     merge: bool = True
     experts: bool = False
+    start_from: str | None = None
 
 
 @dataclass
@@ -319,6 +327,7 @@ class LoggerConfig:
     group: str | None = None
     run_name: str | None = None
     mode: WandbMode | None = None
+    uri: str | None = None
 
 
 @dataclass
@@ -326,6 +335,7 @@ class PreviewConfig:
     samples: int = 3
     dump: str | None = None
     html: str | None = None
+    record: int | None = None
 
 
 @dataclass
@@ -336,6 +346,20 @@ class PrepareConfig:
 @dataclass
 class ExportConfig:
     dtype: ExportType = ExportType.fp32
+    run: str | None = None
+    step: str | None = None
+
+
+@dataclass
+class EvaluationConfig:
+    metrics: list[str] = field(default_factory=list)
+    pattern: str | None = None
+    records: int | None = None
+    max_new_tokens: int | None = None
+    batch_size: int = 16
+    monitor: str = "loss"
+    mode: Mode | None = None
+    patience: int | None = None
 
 
 @dataclass
@@ -355,3 +379,4 @@ class Config:
     preview: PreviewConfig = field(default_factory=PreviewConfig)
     prepare: PrepareConfig = field(default_factory=PrepareConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
+    evaluation: EvaluationConfig = field(default_factory=EvaluationConfig)

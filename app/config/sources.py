@@ -67,9 +67,14 @@ class DataSources:
         )
         return replace(self, train=train, held_out=held_out)
 
+    def to_score(self) -> "DataSources":
+        """Only the held-out sources or, where there are none, the training sources in their place."""
+        scored = self.held_out or tuple(replace(source, weight=None) for source in self.train)
+        return replace(self, train=(), held_out=scored)
+
     @property
     def paired(self) -> bool:
-        return self.train[0].config.kind is DatasetKind.preference
+        return (self.train or self.held_out)[0].config.kind is DatasetKind.preference
 
 
 def _training_sources(config: DatasetConfig, base: DatasetConfig) -> list[DataSource]:

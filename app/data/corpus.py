@@ -36,7 +36,8 @@ class Corpus:
         # Each part's records and samples in the split's order, as indices into its store. The records from one row
         # have the same split index, and keep their order.
         self._record_orders, self._sample_orders = [], []
-        lengths, supervised, counts = [], [], []
+        lengths, supervised, weights, counts = [], [], [], []
+        self.is_weighted = any(part.store.is_weighted for part in parts)
         for part in parts:
             arrays = part.store.arrays
             records = samples = np.argsort(arrays["split_indices"], kind="stable")
@@ -46,9 +47,13 @@ class Corpus:
             self._sample_orders.append(samples)
             lengths.append(arrays["lengths"][samples])
             supervised.append(arrays["supervised"][samples])
+            if self.is_weighted:
+                weights.append(arrays["total_weights" if part.store.is_weighted else "supervised"][samples])
             counts.append(arrays["sample_counts"][records])
         self.lengths = np.concatenate(lengths, dtype=np.int64)
         self.supervised = np.concatenate(supervised, dtype=np.int64)
+        self.total_weights = np.concatenate(weights, dtype=np.float64) if weights else self.supervised
+        """Of each sample's supervised tokens, before any spans are drawn."""
         self._first_samples = np.concatenate([[0], np.cumsum(np.concatenate(counts), dtype=np.int64)])
         self._part_records: list[int] = np.cumsum([0, *map(len, counts)]).tolist()
         self._part_samples: list[int] = np.cumsum([0, *map(len, lengths)]).tolist()
@@ -92,6 +97,22 @@ class Corpus:
         if self.span_rule is None:
             return int(self.supervised[list(samples)].sum())
         return sum(int(np.count_nonzero(self.sample(index).supervised)) for index in samples)
+
+    def total_weight(self, samples: Sequence[int]) -> float:
+        """Of the supervised tokens. Without weights, that is their number."""
+        if self.span_rule is None:
+            return float(self.total_weights[list(samples)].sum())
+        return sum(self.sample(index).total_weight for index in samples)
+
+    def source_index(self, record: int) -> int:
+        """The 0-based place of a record's row in its source."""
+        part, at = self.locate(record)
+        return int(part.store.arrays["source_indices"][at])
+
+    def records_where(self, array: str, value: int) -> list[int]:
+        """Those with this value in one of the stores' arrays for records."""
+        values = (part.store.arrays[array][order] for part, order in zip(self.parts, self._record_orders, strict=True))
+        return np.flatnonzero(np.concatenate(list(values)) == value).tolist()
 
     def locate(self, record: int) -> tuple[Part, int]:
         """A record's part, and its index in that part's store."""

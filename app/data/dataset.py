@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from app.data.corpus import Corpus, Part
+from app.data.issues import IssueCounts
 from app.data.stream import Stream
 
 
@@ -40,6 +41,17 @@ class Data:
         """Of a weighted blend's sources, by name."""
         sources = self.train.sources if isinstance(self.train, Stream) else self.train.parts
         return {source.name: source.weight for source in sources if source.weight is not None}
+
+    def warnings(self, streamed: IssueCounts | None = None) -> dict[str, list[str]]:
+        """What was dropped or changed, with where. `streamed` is for as much of a stream as has been read."""
+        counts = {f"Held out {name}": held.parts[0].store.issue_counts for name, held in self.held_out.items()}
+        if isinstance(self.train, Stream):
+            counts = {
+                "Training, as far as the stream was read since the last start": streamed or IssueCounts()
+            } | counts
+        elif self.train not in self.held_out.values():
+            counts = {f"Training {part.name}": part.store.issue_counts for part in self.train.parts} | counts
+        return {f"{title.strip()}: {text}": at for title, own in counts.items() for text, at in own.warnings().items()}
 
     def records(self, source: str | None = None) -> Iterator[tuple[Corpus, int]]:
         """Each training record once, or each of one source, in its split's order. This reads a stream to its end."""

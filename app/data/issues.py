@@ -22,7 +22,7 @@ class DataIssue(Enum):
     CAPPED = "record left out by dataset.max_records"
     TRANSFORMED_AWAY = "record left out by dataset.transform"
     ZERO_WEIGHT = "record left out: its weight is 0"
-    OTHER_WEIGHT = "record trained at the usual weight: only a weight of 0 or 1 is read"
+    OTHER_WEIGHT = "record trained at the usual weight: its weight is not a number"
     REPEATED_HEADER = "row left out: it repeats the names of the columns"
     SWALLOWED_ROWS = (
         "record has a quoted cell of several lines, each with the tabs of a whole row, so an open quote may have "
@@ -166,12 +166,15 @@ class IssueCounts:
 
     def lines(self, leaving_out: Container[str] = ()) -> list[str]:
         """The warnings."""
-        lines = []
-        for name, finding in self._findings(leaving_out):
-            if finding.issue is not DataIssue.BOOKKEEPING:
-                origins = "; ".join(self.examples[name])
-                lines.append(f"{self.counts[name]:,} x {finding.value}" + (f" (at {origins})" if origins else ""))
-        return lines
+        return [text + (f" (at {'; '.join(at)})" if at else "") for text, at in self.warnings(leaving_out).items()]
+
+    def warnings(self, leaving_out: Container[str] = ()) -> dict[str, list[str]]:
+        """Each with where its first few cases are."""
+        return {
+            f"{self.counts[name]:,} x {finding.value}": self.examples[name]
+            for name, finding in self._findings(leaving_out)
+            if finding.issue is not DataIssue.BOOKKEEPING
+        }
 
     def bookkeeping(self, leaving_out: Container[str] = ()) -> str:
         """One quiet line on ids, sources and the like. Empty if there are none."""

@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from app.config import DatasetConfig
 from app.config.sources import DataSource, DataSources
 from app.config.splits import Split
+from app.config.validation.dataset import NO_DATA
 from app.data.cache import cache_folder
 from app.data.chat.date import template_date
 from app.data.chat.template import load_template, template_text
@@ -43,7 +44,8 @@ def prepare_data(
 ) -> Data:
     """Gives the tokenizer the configured template, so that an export carries the one that was trained.
 
-    `stop_ids` are the tokens, besides EOS, that the model's generation config stops on.
+    `stop_ids` are the tokens, besides EOS, that the model's generation config stops on. Where the sources have nothing
+    to train on, as for `app.evaluate`, the first held-out set stands in that place too.
     """
     if sources.common.chat_template is not None:
         tokenizer.chat_template = load_template(sources.common.chat_template)
@@ -51,16 +53,20 @@ def prepare_data(
     date = template_date(sources, template_text(tokenizer.chat_template))
     sources = sources.each(lambda config: replace(config, template_date=date))
     stores = _Stores(tokenizer, stops)
-    evaluated = [(wanted, _open(wanted.config)) for wanted in sources.held_out]
+    evaluated = [(wanted, open_rows(wanted.config)) for wanted in sources.held_out]
 
     train: Corpus | Stream
-    if sources.common.streaming:
+    if not sources.train:
+        require_named_columns(_rows(evaluated))
+    elif any(source.config.path is None for source in sources.train):
+        raise UserError(NO_DATA)
+    elif sources.common.streaming:
         streamed = [_stream_source(source, sources.held_out) for source in sources.train]
         require_named_columns([(s.config, (row for _, row in s.first_rows())) for s in streamed] + _rows(evaluated))
         train = Stream(streamed, tokenizer, stops, span_rule)
         inspected = train.first_records
     else:
-        trained = [(wanted, _open(wanted.config)) for wanted in sources.train]
+        trained = [(wanted, open_rows(wanted.config)) for wanted in sources.train]
         require_named_columns(_rows(trained + evaluated))
         train = inspected = Corpus([stores.part(*both, "Training") for both in trained], sources.paired, span_rule)
         if sources.train[0].weight is not None:
@@ -70,11 +76,14 @@ def prepare_data(
         wanted.name: Corpus([stores.part(wanted, source, "Evaluation")], sources.paired, span_rule)
         for wanted, source in evaluated
     }
-    _warn_of_overlap(inspected, held_out)
+    if sources.train:
+        _warn_of_overlap(inspected, held_out)
+    else:
+        train = inspected = next(iter(held_out.values()))
     return Data(train, held_out, _pad_id(tokenizer, inspected), date)
 
 
-def _open(config: DatasetConfig) -> Source:
+def open_rows(config: DatasetConfig) -> Source:
     split = Split.parse(config.split)
     if config.streaming:  # a stream's held-out rows
         return FirstRows(list_shards(config, split.name), config, split.first_rows())
@@ -153,9 +162,14 @@ def _report(part: Part, title: str, config: DatasetConfig, named_fields: set[str
             lines.append("Or add dataset.overlong=truncate.")
         raise UserError("\n".join(lines))
     tokens, supervised = (int(arrays[name].sum(dtype=np.int64)) for name in ("lengths", "supervised"))
+    weights = (
+        f", with weights from {arrays['weights'].min():g} to {arrays['weights'].max():g}"
+        if part.store.is_weighted
+        else ""
+    )
     say(
         f"{title}: {config.split} of {config.path}, {len(arrays['sample_counts']):,} records, "
-        f"{len(arrays['lengths']):,} samples, {tokens:,} tokens, {supervised:,} supervised."
+        f"{len(arrays['lengths']):,} samples, {tokens:,} tokens, {supervised:,} supervised{weights}."
     )
     for line in issues.lines(leaving_out=named_fields):
         warn(line)

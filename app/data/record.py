@@ -40,6 +40,8 @@ class Message:
     trained: bool = True
     extra: dict[str, Any] = field(default_factory=dict)
     """Further fields, such as `name` and `tool_call_id`, which reach the template as they are."""
+    weight: float = 1.0
+    """Scales the loss of its tokens, if it is trained."""
 
 
 @dataclass(frozen=True)

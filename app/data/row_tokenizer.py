@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -19,7 +19,7 @@ from app.data.formats.unread import UnreadFields
 from app.data.issues import DataIssue, Issues
 from app.data.record import BadRecord, Completion, Conversation, Pair, Record, Text, Tokens
 from app.data.sample import IGNORE, Draft, Sample
-from app.data.sources.fields import Fields, cell_value, find, get
+from app.data.sources.fields import Fields, find, get
 from app.data.sources.filters import RowFilter
 from app.data.sources.tracking import Tracked
 from app.data.tokenize.documents import Ids, Splitter, plain_sample
@@ -28,6 +28,7 @@ from app.data.tokenize.escaping import Escaper
 from app.data.tokenize.overlong import LengthLimit
 from app.data.tokenize.spans import touched
 from app.data.tokenize.train_on import Supervision
+from app.data.weights import record_weight, scaled
 from app.messages import UserError
 
 
@@ -51,7 +52,7 @@ class RowTokenizer:
         self._tokenizer, self._config, self._known_stops = tokenizer, config, frozenset(stop_ids)
         markers = config.markers
         inline_markers = [*markers.reasoning, *markers.tool_call, *markers.tool_response]
-        self._read = RecordReader(config)
+        self.read = RecordReader(config)
         self._template = template_text(tokenizer.chat_template)
         self._unread = UnreadFields(config, self._template, RowFilter(config.filter).columns if config.filter else ())
         self._encoder = Encoder(tokenizer, self._template, inline_markers)
@@ -65,9 +66,14 @@ class RowTokenizer:
 
     def __call__(self, fields: Fields) -> Tokenized:
         row = fields if isinstance(fields, Tracked) else Tracked(fields)
-        if not _has_weight(row):
+        if not (weight := record_weight(row)):
             return Tokenized.dropped(DataIssue.ZERO_WEIGHT)
-        result = self._tokenized(self._read(row), Issues())
+        result = self._tokenized(self.read(row), Issues())
+        if weight != 1 and self._config.concatenate:
+            raise BadRecord(
+                "it has a weight, which a row of several documents cannot keep. Add dataset.concatenate=false"
+            )
+        result = replace(result, samples=[scaled(sample, weight) for sample in result.samples])
         if str(get(row, "label")).lower() == "false":
             result.issues[DataIssue.UNDESIRABLE] += bool(result.samples)
         elif str(get(row, "label")).lower() != "true":
@@ -84,7 +90,7 @@ class RowTokenizer:
         if isinstance(record, Tokens) and self._config.plain_text:
             return self._document(self._known_ids(record), issues)
 
-        drafts = self._drafts(record, issues)
+        drafts = self.drafts(record, issues)
         fitted = (self.limit.fit(draft, issues) for draft in drafts)
         samples = [sample for sample in fitted if sample.supervised.any()]
         if drafts and not samples:
@@ -92,7 +98,7 @@ class RowTokenizer:
         issues[DataIssue.NO_ANSWER] += not samples
         return Tokenized(samples, _stop_ids(drafts), issues)
 
-    def _drafts(self, record: Completion | Conversation | Tokens, issues: Issues) -> list[Draft]:
+    def drafts(self, record: Completion | Conversation | Tokens, issues: Issues) -> list[Draft]:
         """Those that have a token to train."""
         if isinstance(record, Tokens):
             drafts = self._token_drafts(record)
@@ -109,7 +115,7 @@ class RowTokenizer:
     def _pair(self, pair: Pair, issues: Issues) -> Tokenized:
         """The chosen side's sample and the rejected side's, or neither."""
         rejected_issues = Issues()
-        sides = self._drafts(pair.chosen, issues), self._drafts(pair.rejected, rejected_issues)
+        sides = self.drafts(pair.chosen, issues), self.drafts(pair.rejected, rejected_issues)
         issues |= rejected_issues  # what both sides have counts once
         if max(map(len, sides)) > 1:
             raise BadRecord(
@@ -120,6 +126,8 @@ class RowTokenizer:
             issues[DataIssue.NO_ANSWER] += 1
             return Tokenized([], set(), issues)
         [chosen], [rejected] = sides
+        if chosen.sample.weights is not None or rejected.sample.weights is not None:
+            raise BadRecord("a message of the pair has a weight. A pair is scored whole, so give the record the weight")
         longest = max(len(chosen.sample), len(rejected.sample))
         if longest > self.limit.limit:
             self.limit.refuse_if_asked(longest)
@@ -216,15 +224,6 @@ class RowTokenizer:
         supervised[len(context) : -1] &= ~touched(reply, hidden)
         supervised[-1] &= all(end <= len(completion) for _, end in hidden)
         return Draft(Sample(ids, supervised), (len(ids),), frozenset([eos_id]))
-
-
-def _has_weight(row: Tracked) -> bool:
-    given = get(row, "weight", "loss_weight", "sample_weight")
-    weight = cell_value(given) if isinstance(given, str) else given
-    if not isinstance(weight, int | float | None) or weight not in (None, 0, 1):
-        row.issues[DataIssue.OTHER_WEIGHT] = 1
-        return True
-    return weight != 0
 
 
 def _added_in_front(tokenizer: PreTrainedTokenizerBase) -> list[int]:

@@ -17,6 +17,8 @@ class Sample:
     supervised: NDArray[np.bool_]
     spans: tuple[tuple[int, int], ...] = ()
     """The start and end of each bidirectional span, whose tokens all see each other."""
+    weights: NDArray[np.float32] | None = None
+    """By which each token's loss is scaled. None if all are 1."""
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -28,6 +30,16 @@ class Sample:
         for start, end in self.spans:
             ends[start:end] = end
         return ends
+
+    @property
+    def supervised_weights(self) -> NDArray[np.float32]:
+        if self.weights is None:
+            return np.ones(np.count_nonzero(self.supervised), dtype=np.float32)
+        return self.weights[self.supervised]
+
+    @property
+    def total_weight(self) -> float:
+        return float(self.supervised_weights.sum(dtype=np.float64))
 
     @property
     def labels(self) -> NDArray[np.int32]:

@@ -52,7 +52,11 @@ class Activations:
             return {"activations": kept + working, "loss head": head}
         inputs = tokens * sizes.hidden * self._bytes * (2 if settings.offload else sizes.layers)
         # The head is done before the first layer is recomputed, so only what it needs beyond that counts.
-        return {"activations": inputs + layer + working, "loss head": max(head - layer - working, 0)}
+        # On a CPU, the heap keeps what the head has freed.
+        return {
+            "activations": inputs + layer + working,
+            "loss head": head if self._device == "cpu" else max(head - layer - working, 0),
+        }
 
     def offloaded(self, tokens: int) -> float:
         """torch rounds each pinned tensor up to a power of two."""

@@ -19,6 +19,7 @@ from app.data.corpus import Corpus
 from app.data.dataset import Data
 from app.extras import require_extra
 from app.launch.data import load_data
+from app.launch.questions import prepare_questions, require_monitored_metric
 from app.messages import UserError, say, warn
 from app.model.build import model_shape, why_loaded_whole
 from app.model.loading import empty_model, generation_stop_ids, load_config, load_tokenizer
@@ -40,8 +41,9 @@ from app.training.optimizer import build_optimizer
 
 
 def prepare_job(config: ResolvedConfig) -> Job:
-    base = config.model.base
+    base, objective = config.model.base, build_objective(config.objective)
     _check_components(config)
+    require_monitored_metric(config, objective)
     model_config = load_config(base)
     tokenizer, data = load_data(base, config.data, config.objective, config.model.seed)
     tokenizer_changed = config.data.common.chat_template is not None or base.add_tokens
@@ -51,13 +53,17 @@ def prepare_job(config: ResolvedConfig) -> Job:
     check_model(config, model_config, data.longest)
     if not tokens.added:  # otherwise the embeddings grow to fit the tokenizer
         require_embeddings(model_config, max(part.store.largest_id for part in data.inspected_parts))
-    _check_step_size(config.batches, data.inspected)
+    for corpus in (data.inspected, *data.held_out.values()):
+        objective.check_weights(corpus)
     if config.collator.layout is Layout.packed:
         _check_packed_rows(config, data)
     if data.template_date is not None:
         dataset = replace(config.given.dataset, template_date=data.template_date)
         config = replace(config, given=replace(config.given, dataset=dataset))
-    job = Job(config, data, tokenizer, tokens)
+    job = Job(config, data, tokenizer, tokens, prepare_questions(config, data, tokenizer, objective))
+    if not config.data.train:
+        return job
+    _check_step_size(config.batches, data.inspected)
     if config.model.lora is not None:
         _describe_adapter(job)
     elif base.freeze:
@@ -144,11 +150,13 @@ def _describe_adapter(job: Job) -> None:
     spec = job.config.model
     model = model_shape(spec, job.tokens)
     trained, frozen = count_parameters(model)
+    if spec.lora is not None and spec.lora.start_from is not None:
+        say(f"Going on with the adapter in {spec.lora.start_from}, on its base {spec.base.name_or_path}.")
     say(f"LoRA trains {trained:,} parameters beside {frozen:,} frozen ones.")
     if spec.base.quantize is not None:
         say("The frozen layers are held in NF4. A merged export adds the adapter to the base's unquantized weights.")
     if spec.lora is not None and not spec.lora.experts and (traits := ModelTraits(model)).has_fused_experts:
-        fix = " To adapt them too, add lora.experts=true." if traits.experts else ""
+        fix = " To adapt them too, add lora.experts=true." if traits.experts and not spec.lora.start_from else ""
         warn(f"The model's experts are fused tensors, not linear layers, so they get no adapter and stay frozen.{fix}")
     if job.config.model.base.config:
         warn(

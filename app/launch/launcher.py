@@ -33,9 +33,16 @@ _LEAN_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**18)}
 
 
 def launch(
-    payload: Any, topology: Topology, module: str = "app.training.rank", cluster: ClusterEnv | None = None
+    payload: Any,
+    topology: Topology,
+    module: str = "app.training.rank",
+    cluster: ClusterEnv | None = None,
+    saves: bool = True,
 ) -> int:
-    """Run `python -m module` for this node's share of the ranks. Returns the signal that stopped them, or 0."""
+    """Run `python -m module` for this node's share of the ranks. Returns the signal that stopped them, or 0.
+
+    Ranks that have nothing to save are ended at once by a signal.
+    """
     cluster, ranks = cluster or ClusterEnv(), topology.world_size
     with tempfile.TemporaryDirectory(prefix="spanloom-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
@@ -62,7 +69,7 @@ def launch(
             address = f"{cluster.host}:{cluster.port}"
             say(f"Node {cluster.node_rank} of {cluster.nodes} is waiting for the others at {address}.")
         try:
-            with patch_environment(**_environment(topology, cluster)), _asking_to_stop(folder / STOP_FILE):
+            with patch_environment(**_environment(topology, cluster)), _asking_to_stop(folder / STOP_FILE, saves):
                 _run_apart([*options, "--module", module, name, str(os.getpid())])
         except ChildFailedError as error:
             raise _failure(folder, [failure.exitcode for failure in error.failures.values()]) from None
@@ -109,13 +116,13 @@ def _run_apart(arguments: list[str]) -> None:
 
 
 @contextmanager
-def _asking_to_stop(stop: Path) -> Iterator[None]:
+def _asking_to_stop(stop: Path, saves: bool) -> Iterator[None]:
     """A signal asks the ranks to save and end. After that, Ctrl-C ends them at once."""
     asked = False
 
     def ask(number: int, _: object) -> None:
         nonlocal asked
-        if asked and number == signal.SIGINT:
+        if not saves or (asked and number == signal.SIGINT):
             raise Stopped(number)
         if not asked:
             post(stop, str(number))

@@ -16,6 +16,7 @@ from app.checkpoint.resume import Finished, StartState, find_start
 from app.config import Config
 from app.config.resolved import resolve
 from app.config.topology import Hardware
+from app.launch.adapters import with_adapters_tokenizer
 from app.launch.cluster import ClusterEnv, locate
 from app.launch.decision import plan_execution, require_room
 from app.launch.devices import Device, find_device, find_hardware, planned_hardware
@@ -25,9 +26,10 @@ from app.launch.job import fingerprint_job, prepare_job
 from app.launch.launcher import launch
 from app.launch.storage import check_disk
 from app.launch.sweep_jobs import SweepJob, record_job
-from app.launch.trackers import tracked
+from app.launch.trackers import require_tracker, tracked
 from app.messages import Stopped, UserError, say, silenced
-from app.report.run import write_report
+from app.report.metrics import following
+from app.report.run import ReportRefresher
 from app.training.job import Job, RankPayload
 from app.training.rank import be_rank
 
@@ -35,7 +37,7 @@ from app.training.rank import be_rank
 def run_job(config: Config, sweep: SweepJob | None = None) -> Outputs | None:
     """Returns the run's folder. That is None after a dry run, and in every process but the one that leads the run."""
     if config.train.dry_run:
-        job = prepare_job(resolve(fitted(config), planned_hardware(config)))
+        job = prepare_job(resolve(fitted(with_adapters_tokenizer(config)), planned_hardware(config)))
         dry_run(job, find_device(config.train, job.config.topology.ranks_per_node))
         return None
     cluster = locate(config.parallel, os.environ)
@@ -50,9 +52,10 @@ def run_job(config: Config, sweep: SweepJob | None = None) -> Outputs | None:
         with silenced() if cluster.local_rank else nullcontext():
             resolved = resolve(config, hardware := _hardware(cluster))  # a mistake here needs no model to be found
             if cluster.leads:
+                require_tracker(config.logger)
                 outputs.require_own(config)
                 stack.enter_context(outputs.claimed())
-            resolved = resolve(fitted(config), hardware)
+            resolved = resolve(fitted(with_adapters_tokenizer(config)), hardware)
             job = prepare_job(replace(resolved, data=pinned(resolved.data, outputs)))
             device = find_device(config.train, resolved.topology.ranks_per_node)
             require_room(job, device)
@@ -83,6 +86,9 @@ def choose_start(
 ) -> StartState:
     """What the leading process decides for all ranks. A refusal leaves the folder as it is."""
     run, progress = find_start(job.config, job.data.train, fingerprint, outputs, in_sweep)
+    template = None if job.config.data.common.chat_template is None else job.tokenizer.chat_template
+    stop_ids = tuple(job.data.inspected.stop_ids)
+    run = replace(run, stop_ids=stop_ids, chat_template=template if isinstance(template, str) else None)
     execution = plan_execution(job, device, run.batches, run.steps)
     check_disk(job, run.steps)
     return StartState(outputs, run, progress, execution)
@@ -94,7 +100,7 @@ def _hardware(cluster: ClusterEnv) -> Hardware:
 
 @contextmanager
 def _reporting(job: Job, start: StartState, device: Device, sweep: str | None) -> Iterator[None]:
-    """Saves and prints the resolved config, and follows the run for W&B and the report."""
+    """Saves and prints the resolved config, and follows the run for its logger and its report."""
     config = job.config.with_execution(start.execution).as_config()
     start.outputs.begin(config, start.progress.step)
     say(
@@ -102,8 +108,5 @@ def _reporting(job: Job, start: StartState, device: Device, sweep: str | None) -
         f"{job.config.topology} on {'GPU' if device.type == 'cuda' else 'CPU'}, "
         f"{config.train.precision}. All settings are in {start.outputs.config}"
     )
-    try:
-        with tracked(config, start, sweep):
-            yield
-    finally:
-        write_report(start.outputs.folder)  # a run that broke off is the one most worth looking at
+    with following(start.outputs.metrics, ReportRefresher(start.outputs.folder)), tracked(config, start, sweep):
+        yield

@@ -3,19 +3,16 @@
 import itertools
 import json
 import re
-from collections.abc import Collection, Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
 from app.atomic import published_file
+from app.checkpoint.outputs import Outputs
 from app.checkpoint.ownership import holds_run
 from app.config import Config, Layout
-from app.config.conversion import typed
+from app.config.flat import flat_values, is_under
 from app.messages import UserError
 
 JOB_FILE = "sweep_job.json"
@@ -25,7 +22,7 @@ _OPERATIONAL = (
     *("checkpoint", "logger", "parallel", "preview", "prepare", "dataset.cache_dir", "dataset.workers"),
     *("train.compile", "train.activation_checkpointing", "train.device_memory", "train.eval_every"),
     *("train.show_answers", "dataset.skip_bad_records", "dataset.skip_missing_shards"),
-    *("train.offload_activations", "train.tile_mlp"),
+    *("train.offload_activations", "train.tile_mlp", "evaluation.batch_size"),
 )
 _LEFT_OPEN = {
     "train.precision": "auto",
@@ -46,7 +43,7 @@ class JobSettings:
 
     @classmethod
     def of(cls, config: Config, swept: Collection[str]) -> "JobSettings":
-        values = dict(_flat(json.loads(json.dumps(asdict(config), default=str))))
+        values = flat_values(config)
         del values["output_dir"]
         return cls(values, sorted(swept))
 
@@ -56,14 +53,14 @@ class JobSettings:
         return len(different) if all(self._may_change(key, old) for key in different) else None
 
     def _may_change(self, key: str, old: "JobSettings") -> bool:
-        if _under(key, [*self.swept, *old.swept]):
+        if is_under(key, [*self.swept, *old.swept]):
             return False
         if key in _LENGTHS:
             before, now = old.values.get(key), self.values.get(key)
             return before is not None and now is not None and now > before
         if key == "collator.max_tokens":
             return self.values["collator.layout"] != Layout.packed
-        return _under(key, _OPERATIONAL)
+        return is_under(key, _OPERATIONAL)
 
 
 @dataclass(frozen=True)
@@ -113,27 +110,14 @@ def _job_in(folder: Path, new: JobSettings) -> JobSettings | None:
             # A key that did not exist then had its default.
             return JobSettings(JobSettings.of(Config(), ()).values | saved["settings"], saved["swept"])
         return _from_saved_config(folder, new) if holds_run(folder) else None
-    except (OSError, ValueError, KeyError, TypeError, UserError, yaml.YAMLError, OmegaConfBaseException):
+    except (OSError, ValueError, KeyError, TypeError, UserError):
         return None  # so the folder is left alone
 
 
 def _from_saved_config(folder: Path, new: JobSettings) -> JobSettings:
     """A release before the job file saved only its config, with the values that it had chosen filled in."""
-    saved = typed(Config, OmegaConf.to_container(OmegaConf.load(folder / "config.yaml"), resolve=True))
-    values = JobSettings.of(saved, ()).values
+    values = JobSettings.of(Outputs(folder).saved_config(), ()).values
     for key, unset in _LEFT_OPEN.items():
         if new.values[key] == unset:
             values[key] = unset
     return JobSettings(values, ())
-
-
-def _flat(value: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, item in value.items():
-        if isinstance(item, dict):
-            yield from _flat(item, f"{prefix}{key}.")
-        else:
-            yield prefix + key, item
-
-
-def _under(key: str, groups: Collection[str]) -> bool:
-    return any(f"{key}.".startswith(f"{group}.") for group in groups)

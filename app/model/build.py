@@ -20,6 +20,7 @@ from app.model.freezing import freeze
 from app.model.loading import empty_model, generation_config, load_config, load_model
 from app.model.lora import add_adapter, initial_adapter, token_rows
 from app.model.nf4 import as_nf4, convert_to_nf4
+from app.model.saved_adapter import SavedAdapter
 from app.model.stored import quantization, weight_files
 from app.model.traits import Architecture, ModelTraits
 from app.model.vocabulary import NewTokens
@@ -63,21 +64,25 @@ def with_adapter(pending: PendingModel, spec: ModelSpec, tokens: NewTokens) -> P
     model = pending.model
     if spec.lora is None:
         return pending
-    add_adapter(model, spec.lora, tokens.trained_beside(spec.lora))
+    saved = None if spec.lora.start_from is None else SavedAdapter(spec.lora.start_from, model)
+    add_adapter(model, spec.lora, tokens.trained_beside(spec.lora), saved)
+    factors = initial_adapter(model, spec.seed) if saved is None else saved.weights(model)
 
     def with_trained_rows() -> Iterator[tuple[str, Tensor]]:
         for name, tensor in pending.weights:
             yield name, tensor
             if rows := token_rows(model, name):
-                yield rows.parameter, tensor[rows.tokens]
+                yield rows.parameter, (tensor if saved is None else saved.with_trained_rows(name, tensor))[rows.tokens]
 
-    return PendingModel(model, itertools.chain(with_trained_rows(), initial_adapter(model, spec.seed)))
+    return PendingModel(model, itertools.chain(with_trained_rows(), factors))
 
 
 def with_frozen_weights(pending: PendingModel, spec: ModelSpec, device: torch.device) -> PendingModel:
     """What does not train needs no fp32 master, and may be quantized. That is done on the `device`."""
     model, weights = pending
-    if spec.base.freeze:
+    if spec.frozen:
+        model.requires_grad_(False)
+    elif spec.base.freeze:
         freeze(model, spec.base.freeze)
     if spec.bf16 and spec.freezes_weights:
         for parameter in model.parameters():

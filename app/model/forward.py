@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
-from app.batching.microbatch import MicroBatch
+from app.batching.microbatch import MicroBatch, Targets
 from app.compat.models import attention_implementation, can_replace_attention
 from app.model.experts.aux_loss import summed_aux_loss
 from app.model.experts.load import ExpertLoad
@@ -22,7 +22,7 @@ from app.model.mixers.hooks import install_hooks
 from app.model.precision import Fp32Pass, autocast
 from app.model.traits import Architecture, ModelTraits
 
-Reduction = Literal["sum", "none"]
+Reduction = Literal["sum", "weighted_sum", "none"]
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,8 @@ class Losses(NamedTuple):
     """Summed over the targets, or one for each."""
     aux: Tensor
     """An MoE's auxiliary loss times the number of tokens, if the options ask for it. Otherwise 0."""
+    correct: Tensor | None = None
+    """In evaluation, whether each target is the model's first choice."""
 
 
 class ModelWithLoss(nn.Module):
@@ -70,8 +72,10 @@ class ModelWithLoss(nn.Module):
             self._set_attention(PLANNED)
 
     def forward(self, *batches: MicroBatch, reduction: Reduction = "sum") -> Losses:
-        """With no reduction, the targets' losses come batch by batch."""
-        losses, aux = zip(*(self._losses(batch, reduction) for batch in batches), strict=True)
+        """With no reduction, the targets' losses come batch by batch. Without gradients there is never one."""
+        losses, aux, correct = zip(*(self._losses(batch, reduction) for batch in batches), strict=True)
+        if not torch.is_grad_enabled():
+            return Losses(torch.cat(losses), torch.stack(aux).sum(), torch.cat(correct))
         return Losses(torch.cat(losses) if reduction == "none" else torch.stack(losses).sum(), torch.stack(aux).sum())
 
     def _inputs(self, batch: MicroBatch) -> dict[str, Any]:
@@ -91,23 +95,29 @@ class ModelWithLoss(nn.Module):
         return inputs
 
     def _losses(self, batch: MicroBatch, reduction: Reduction) -> Losses:
-        inputs, traits = self._inputs(batch), self._traits
-        positions, tokens = batch.targets.positions, batch.targets.tokens
+        inputs, positions = self._inputs(batch), batch.targets.positions
         context = MixerContext(batch, self._all_to_all, self.observed) if self.options.planned_attention else None
         with self._autocast(), self.in_fp32.outside_layers(), following(context), self.expert_load.counting(batch.uses):
             if self.options.chunked_head:
                 outputs = self._backbone[0](**inputs)
                 hidden = outputs[0].flatten(0, 1).index_select(0, positions)
-                head = ChunkedHead(self._transform, self.layers.compile and torch.is_grad_enabled(), self.layers.tiled)
-                cross_entropy = head.token_losses if reduction == "none" else head.summed_loss
-                losses = cross_entropy(hidden, traits.head.weight, traits.head_bias, tokens)
+                losses, correct = self._from_hidden(hidden, batch.targets, reduction)
             else:
                 outputs = self.model(**inputs)
-                losses = F.cross_entropy(outputs.logits.flatten(0, 1)[positions].float(), tokens, reduction=reduction)
+                losses, correct = _from_logits(outputs.logits.flatten(0, 1)[positions], batch.targets, reduction)
         if not self.options.aux_loss:
-            return Losses(losses, losses.new_zeros(()))
-        router_logits = getattr(outputs, "router_logits", None)
-        return Losses(losses, summed_aux_loss(router_logits, batch.uses.flatten(), self._architecture.sizes.experts))
+            return Losses(losses, losses.new_zeros(()), correct)
+        router_logits, chosen = getattr(outputs, "router_logits", None), self._architecture.sizes.experts
+        return Losses(losses, summed_aux_loss(router_logits, batch.uses.flatten(), chosen), correct)
+
+    def _from_hidden(self, hidden: Tensor, targets: Targets, reduction: Reduction) -> tuple[Tensor, Tensor | None]:
+        arguments = hidden, self._traits.head.weight, self._traits.head_bias, targets.tokens
+        if not torch.is_grad_enabled():
+            return ChunkedHead(self._transform, tiled=self.layers.tiled).scores(*arguments)
+        head = ChunkedHead(self._transform, self.layers.compile, self.layers.tiled)
+        if reduction == "none":
+            return head.token_losses(*arguments), None
+        return head.summed_loss(*arguments, targets.weights if reduction == "weighted_sum" else None), None
 
     @torch.no_grad()
     def stock_losses(self, input_ids: Tensor) -> Tensor:
@@ -117,14 +127,11 @@ class ModelWithLoss(nn.Module):
         return F.cross_entropy(logits.float(), input_ids[1:], reduction="none")
 
     @torch.no_grad()
-    def generate(self, prompt: Tensor, settings: GenerationConfig, synced: bool) -> Tensor:
-        """The tokens that follow a prompt. `synced` keeps the ranks of a sharded model in step."""
+    def generate(self, prompts: Tensor, mask: Tensor, settings: GenerationConfig, synced: bool) -> Tensor:
+        """The tokens that follow left-padded prompts. `synced` keeps the ranks of a sharded model in step."""
         with self.own_attention(), self._autocast():
-            mask = torch.ones_like(prompt[None])
-            output = self.model.generate(
-                prompt[None], attention_mask=mask, generation_config=settings, synced_gpus=synced
-            )
-        return output[0, len(prompt) :]
+            output = self.model.generate(prompts, attention_mask=mask, generation_config=settings, synced_gpus=synced)
+        return output[:, prompts.shape[1] :]
 
     @contextmanager
     def own_attention(self) -> Iterator[None]:
@@ -148,3 +155,12 @@ class ModelWithLoss(nn.Module):
     def _autocast(self) -> AbstractContextManager[object]:
         """The weights are bf16 already. This is for models that mix an fp32 buffer into their activations."""
         return autocast(self.model.device, self.bf16 and not self.in_fp32.active)
+
+
+def _from_logits(logits: Tensor, targets: Targets, reduction: Reduction) -> tuple[Tensor, Tensor | None]:
+    losses = F.cross_entropy(logits.float(), targets.tokens, reduction="none")
+    if not torch.is_grad_enabled():
+        return losses, logits.argmax(dim=-1) == targets.tokens
+    if reduction == "weighted_sum" and targets.weights is not None:
+        losses = losses * targets.weights
+    return (losses if reduction == "none" else losses.sum()), None

@@ -52,9 +52,22 @@ class ChunkedHead:
         """The negative log-probability of each token. A backward pass computes the logits again."""
         return _TokenLosses.apply(hidden.to(weight.dtype), weight, bias, tokens, self)
 
-    def summed_loss(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor) -> Tensor:
-        """The sum of `token_losses`, at less cost. With no tokens it is a zero that still has a gradient."""
-        return _SummedLoss.apply(hidden.to(weight.dtype), weight, bias, tokens, self)
+    def summed_loss(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor, shares: Tensor | None = None
+    ) -> Tensor:
+        """The sum of `token_losses` times their `shares`, at less cost. With no tokens it still has a gradient."""
+        return _SummedLoss.apply(hidden.to(weight.dtype), weight, bias, tokens, self, shares)
+
+    @torch.no_grad()
+    def scores(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """For evaluation: each token's loss, and whether it is the model's first choice."""
+        losses = torch.empty(len(tokens), dtype=torch.float32, device=hidden.device)
+        correct = torch.empty_like(losses, dtype=torch.bool)
+        for rows in _chunks(hidden, weight, self):
+            logits = product(hidden[rows].to(weight.dtype), weight, bias)
+            correct[rows] = logits.argmax(dim=-1) == tokens[rows]
+            losses[rows] = _cross_entropy(logits, tokens[rows], self.transform)
+        return losses, correct
 
 
 def chunk_logits(device_type: str, compiled: bool, tiled: bool = False) -> int:
@@ -69,9 +82,15 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor, head: ChunkedHead
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        tokens: Tensor,
+        head: ChunkedHead,
+        shares: Tensor | None,
     ) -> Tensor:
-        total, *gradients = _differentiate(hidden, weight, bias, tokens, head, ctx.needs_input_grad[1])
+        total, *gradients = _differentiate(hidden, weight, bias, tokens, head, ctx.needs_input_grad[1], shares)
         ctx.save_for_backward(*gradients)
         return total
 
@@ -79,7 +98,7 @@ class _SummedLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # With one dimension, the factor stays in fp32. As a scalar, CUDA would first round it to the gradient's type.
         factor = grad.view(1)
-        return *(None if saved is None else saved.mul_(factor) for saved in ctx.saved_tensors), None, None
+        return *(None if saved is None else saved.mul_(factor) for saved in ctx.saved_tensors), None, None, None
 
 
 class _TokenLosses(torch.autograd.Function):
@@ -120,7 +139,7 @@ def _differentiate(
     trains_weight: bool,
     shares: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-    """The summed loss, and the gradients of that sum with each token's loss times its share."""
+    """The sum of each token's loss times its share, and the gradients of that sum."""
     loss_and_gradient = _fused(_loss_and_gradient) if head.compiled else _loss_and_gradient
     total = hidden.new_zeros((), dtype=torch.float32)
     d_hidden = torch.empty_like(hidden)
@@ -130,7 +149,7 @@ def _differentiate(
         # Copies, since compiled code would be specialised to where a slice starts.
         wanted, own_shares = tokens[rows, None].clone(), None if shares is None else shares[rows, None].clone()
         losses, d_logits = loss_and_gradient(product(hidden[rows], weight, bias), wanted, own_shares, head.transform)
-        total += losses.sum()
+        total += (losses if own_shares is None else losses * own_shares).sum()
         if d_bias is not None:
             d_bias += d_logits.sum(dim=0, dtype=torch.float32)
         d_hidden[rows] = product(d_logits, weight.T)

@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import itertools
 import re
+import shlex
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -195,6 +196,13 @@ def fetching(name: str, what: str, key: str) -> Iterator[str]:
     path = Path(name).expanduser()
     if not path.exists() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise UserError(f"{key}: there is no folder {name}.")
+    if (path / "checkpoint.json").exists() or (
+        any(path.glob("checkpoints/step-*")) and not any(path.glob("*config.json"))
+    ):
+        raise UserError(
+            f"{key}: {name} holds a run or its checkpoint, not a model. To make a model of it, run\n"
+            f"  python -m app.export {shlex.quote(f'export.run={name}')} output_dir=FOLDER"
+        )
     try:
         yield str(path)
     except (OSError, ValueError, SafetensorError) as error:

@@ -17,9 +17,11 @@ from app.config import LoraConfig, ModelConfig
 from app.messages import UserError, first_line
 from app.model.experts.adapter import adapted_projections, add_expert_adapters, expert_delta, to_peft
 from app.model.loading import empty_model, load_config
+from app.model.saved_adapter import SavedAdapter
 from app.model.traits import ModelTraits
 
 _ADAPTER, _PREFIX = "default", "base_model.model."
+_OF_SAVED = ("use_rslora", "rank_pattern", "alpha_pattern")
 _WRAPPED = re.compile(r"\.(token_adapter\.)?base_layer(?=\.)")
 
 
@@ -30,8 +32,10 @@ class TokenRows(NamedTuple):
     tokens: list[int]
 
 
-def add_adapter(model: PreTrainedModel, lora: LoraConfig, tokens: Sequence[int]) -> None:
-    """Freezes the model, all but the embeddings of `tokens`."""
+def add_adapter(
+    model: PreTrainedModel, lora: LoraConfig, tokens: Sequence[int], saved: SavedAdapter | None = None
+) -> None:
+    """Freezes the model, all but the embeddings of `tokens`. It takes its layers and their ranks from a `saved` one."""
     import peft
 
     names, traits = {module: name for name, module in model.named_modules()}, ModelTraits(model)
@@ -42,8 +46,9 @@ def add_adapter(model: PreTrainedModel, lora: LoraConfig, tokens: Sequence[int])
         r=lora.rank,
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
-        target_modules=_targets(model, lora.targets),
+        target_modules=_targets(model, lora.targets) if saved is None else saved.layers,
         trainable_token_indices={names[table]: list(tokens) for table in tables} if tokens else None,
+        **{key: saved.settings[key] for key in _OF_SAVED if saved is not None and saved.settings.get(key)},
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it by itself
@@ -58,7 +63,7 @@ def add_adapter(model: PreTrainedModel, lora: LoraConfig, tokens: Sequence[int])
         assert lora.rank is not None and lora.alpha is not None
         if not traits.experts:
             raise UserError(f"{type(model).__name__} has no fused experts that can be adapted. Add lora.experts=false.")
-        add_expert_adapters(model, lora.rank, lora.alpha / lora.rank)
+        add_expert_adapters(model, lora.rank, lora.alpha / lora.rank ** (0.5 if settings.use_rslora else 1))
 
 
 def _targets(model: PreTrainedModel, wanted: Sequence[str] | None) -> list[str]:

@@ -258,6 +258,11 @@ class ModelTraits:
         return not self.takes_positions and not self._is_only_recurrent
 
     @property
+    def ignores_left_padding(self) -> bool:
+        """In transformers' `generate`, for a model that can follow a segment tree."""
+        return not Architecture(self.model.config).scales_queries_by_index
+
+    @property
     def _is_only_recurrent(self) -> bool:
         return self.is_recurrent and not any("Attention" in type(m).__name__ for m in self.backbone.modules())
 

@@ -13,6 +13,7 @@ from app.data.chat.probe import probe_exchange
 from app.data.chat.template import Renderer, load_template, template_text
 from app.data.record import BadRecord
 from app.messages import UserError, say
+from app.model.saved_adapter import trained_tokens
 
 _MARKER = re.compile(r"<[^<>\s'\"{}]+>")
 _BARRED_MARKER = re.compile(r"<([|｜])[^<>\s'\"{}|｜]+\1>")
@@ -55,7 +56,8 @@ class NewTokens:
         if lora is None:
             return ()
         wanted = self.untrained if lora.train_tokens is None else lora.train_tokens
-        return self.template if wanted else ()
+        inherited = set() if lora.start_from is None else trained_tokens(lora.start_from)
+        return tuple(sorted(inherited.union(self.template if wanted else ())))
 
     def size(self, embeddings: int) -> int:
         """How many embeddings a model needs that has this many."""

@@ -14,7 +14,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from app.batching.sampler import Step
+from app.data.corpus import Corpus
 from app.data.sample import Sample
+from app.messages import UserError
 from app.objectives.forward_pass import ForwardPass
 
 
@@ -37,6 +39,8 @@ class Objective(ABC):
     """Whether `with_spans` gives samples any spans."""
     can_generate: ClassVar[bool] = True
     """Whether transformers' `generate`, which is causal, reads a prompt as training did."""
+    uses_weights: ClassVar[bool] = False
+    """Whether its sums and counts follow the records' weights. If not, weighted data is refused."""
 
     weights: Mapping[str, float] = {"loss": 1.0}
     """Each term's weight in the loss. All terms are logged, so one of weight 0 is a metric."""
@@ -44,12 +48,19 @@ class Objective(ABC):
     def set_up(self, context: SetupContext) -> None:  # noqa: B027
         """Called on every rank, at each start of the run."""
 
+    def check_weights(self, corpus: Corpus) -> None:
+        if corpus.is_weighted and not self.uses_weights:
+            raise UserError(
+                f"The data has weights, and the objective {type(self).__name__} does not declare `uses_weights`. "
+                "Remove them in a dataset.transform, or have the objective follow them."
+            )
+
     def with_spans(self, sample: Sample, seed: int, epoch: int, eos: int | None) -> Sample:
         """The sample with its bidirectional spans. The result may depend on nothing but the arguments."""
         return sample
 
     @abstractmethod
-    def counts(self, step: Step) -> Mapping[str, int]:
+    def counts(self, step: Step) -> Mapping[str, float]:
         """What divides each term's sum over the whole step."""
 
     @abstractmethod

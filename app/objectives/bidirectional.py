@@ -42,7 +42,7 @@ class SemiCausal(CrossEntropy):
         supervised = sample.supervised.copy()
         for start, end in spans:
             supervised[start + 1 : end] = False
-        return Sample(sample.input_ids, supervised, spans) if supervised.any() else sample
+        return replace(sample, supervised=supervised, spans=spans) if supervised.any() else sample
 
     def _draw(self, start: int, end: int, rng: np.random.Generator) -> list[tuple[int, int]]:
         """Within one document, and short of its last token, so that each span has a token to predict."""

@@ -24,9 +24,12 @@ class Dpo(PairwiseObjective):
         without_dropout(context.model)  # or the policy would differ from the reference by chance
         self.references = context.reference_log_probabilities()
 
-    def counts(self, step: Step) -> Mapping[str, int]:
-        chosen_tokens = step.corpus.count_supervised(step.samples[::2])
+    def counts(self, step: Step) -> Mapping[str, float]:
+        chosen_tokens = step.corpus.total_weight(step.samples[::2])
         return {**super().counts(step), "sft_loss": chosen_tokens}
+
+    def per_pair(self, name: str, values: Tensor, pairs: Pairs) -> Tensor:
+        return values / pairs.lengths[0] if name == "sft_loss" else values
 
     def terms(self, pairs: Pairs) -> Mapping[str, Tensor]:
         reference = pairs.look_up(self.references[pairs.corpus.digest])

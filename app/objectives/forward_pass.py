@@ -22,21 +22,42 @@ class ForwardPass:
         """The pass's samples, by their indices in `step.corpus`. There may be none."""
         self.computed_tokens = sum(batch.input_ids.numel() for batch in batches)
         self.aux_loss = torch.zeros((), device=batches[0].input_ids.device)
+        self._scores: tuple[Tensor, Tensor] | None = None
 
     def cross_entropy(self, reduction: Reduction = "sum") -> Tensor:
-        """Run the model. Gives the loss of this rank's supervised tokens, summed or one for each."""
-        # The summed loss takes its gradient during the forward pass, which evaluation has no use for.
-        losses, self.aux_loss = self._model(*self._batches, reduction=reduction if torch.is_grad_enabled() else "none")
-        return losses.sum() if reduction == "sum" else losses
+        """Run the model. Gives the loss of this rank's supervised tokens: their plain or weighted sum, or each."""
+        losses, self.aux_loss, correct = self._model(*self._batches, reduction=reduction)
+        if correct is None:
+            return losses
+        self._scores = losses, correct
+        if reduction == "none":
+            return losses
+        return (losses * self._weights() if reduction == "weighted_sum" else losses).sum()
 
     def own_log_probabilities(self) -> Tensor:
         """Run the model. For each of `sample_ids`, the log-probability of the supervised tokens on this rank."""
-        losses, first, samples = self.cross_entropy("none"), 0, []
+        return self._by_sample(-self.cross_entropy("none"))
+
+    def sample_scores(self) -> Tensor:
+        """In evaluation, for this rank's tokens of each sample: their loss, their weighted loss, and the right ones."""
+        if self._scores is None:
+            self.cross_entropy()
+        assert self._scores is not None
+        losses, correct = self._scores
+        return self._by_sample(torch.stack([losses, losses * self._weights(), correct], dim=1))
+
+    def _weights(self) -> Tensor:
+        targets = [batch.targets for batch in self._batches]
+        return torch.cat([torch.ones_like(own.tokens) if own.weights is None else own.weights for own in targets])
+
+    def _by_sample(self, values: Tensor) -> Tensor:
+        """From a row for each target."""
+        first, samples = 0, []
         for batch in self._batches:
             samples.append(batch.targets.samples + first)
             first += len(batch.sample_ids)
-        totals = losses.new_zeros(len(self.sample_ids), dtype=torch.float64)
-        return totals.index_add(0, torch.cat(samples), -losses.double())
+        totals = values.new_zeros(len(self.sample_ids), *values.shape[1:], dtype=torch.float64)
+        return totals.index_add(0, torch.cat(samples), values.double())
 
     def log_probabilities(self) -> Tensor:
         """Run the model. For each of `sample_ids`, the log-probability of all of its supervised tokens.

@@ -1,4 +1,4 @@
-"""`objective=sft`: cross-entropy, averaged over the supervised tokens of a step."""
+"""`objective=sft`: cross-entropy, averaged over the supervised tokens of a step by their weights."""
 
 from collections.abc import Mapping
 
@@ -10,8 +10,10 @@ from app.objectives.forward_pass import ForwardPass
 
 
 class CrossEntropy(Objective):
-    def counts(self, step: Step) -> Mapping[str, int]:
-        return {"loss": step.corpus.count_supervised(step.samples)}
+    uses_weights = True
+
+    def counts(self, step: Step) -> Mapping[str, float]:
+        return {"loss": step.corpus.total_weight(step.samples)}
 
     def sums(self, forward: ForwardPass) -> Mapping[str, Tensor]:
-        return {"loss": forward.cross_entropy()}
+        return {"loss": forward.cross_entropy("weighted_sum")}

@@ -1,1 +1,1 @@
-"""What the preview shows."""
+"""What Spanloom shows: the preview, a job's report, a sweep's table and the model card."""

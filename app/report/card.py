@@ -5,17 +5,27 @@ from pathlib import Path
 
 import yaml
 
-from app.config import DEFAULT_BATCH_SIZE, Config
+from app.config import DEFAULT_BATCH_SIZE, Config, Optimizer
 from app.messages import printable
-from app.report.metrics import Line
-from app.report.run import results
+from app.report.findings import Findings
+from app.report.metrics import Line, read_metrics
+from app.report.results import data_names, short_name, summary
+
+_OPTIMIZERS = {Optimizer.adamw: "AdamW", Optimizer.adamw8bit: "8-bit AdamW"}
 
 
-def model_card(config: Config, lines: list[Line], adapter: bool) -> str:
-    """`lines` are the metrics up to the exported step."""
+def write_card(export: Path, config: Config, run: Path, step: int, adapter: bool) -> None:
+    """For the export of this step of the run in the folder `run`."""
+    lines = read_metrics(run / "metrics.jsonl")[0] if (run / "metrics.jsonl").exists() else []
+    card = _card(
+        config, [line for line in lines if line["step"] <= step] or [{"step": step}], Findings.read(run), adapter
+    )
+    (export / "README.md").write_text(card, encoding="utf-8")
+
+
+def _card(config: Config, lines: list[Line], findings: Findings, adapter: bool) -> str:
     model, dataset, train, optimizer = config.model, config.dataset, config.train, config.optimizer
-    paths = [entry.get("path", dataset.path) for entry in dataset.blend.values()] or [dataset.path]
-    base = _short(model.name_or_path)
+    base = short_name(model.name_or_path)
     header = {"library_name": "peft" if adapter else "transformers", "pipeline_tag": "text-generation"}
     if not Path(model.name_or_path).expanduser().exists() and not model.random_init:
         header["base_model"] = model.name_or_path
@@ -24,17 +34,19 @@ def model_card(config: Config, lines: list[Line], adapter: bool) -> str:
     )
     settings = {
         "Base model": f"{_code(base)}, with random weights" if model.random_init else _code(base),
-        "Data": f"{', '.join(map(_code, map(_short, paths)))}, as {dataset.kind}; split {_code(dataset.split)}",
+        "Data": f"{', '.join(map(_code, data_names(config)))}, as {dataset.kind}; split {_code(dataset.split)}",
         "Objective": _name(config.objective._target_, config.objective.name),
-        "Trained": f"a LoRA adapter of rank {config.lora.rank}" if config.lora.rank else "all weights",
+        "Trained": _trained(config),
         "A step": f"{batch}, each sample of up to {dataset.max_length:,} tokens",
-        "Optimizer": f"{_name(optimizer._target_, 'AdamW')}, learning rate {optimizer.lr:g}, "
+        "Optimizer": f"{_name(optimizer._target_, _OPTIMIZERS[optimizer.name])}, learning rate {optimizer.lr:g}, "
         f"{optimizer.schedule} schedule, weight decay {optimizer.weight_decay:g}",
         "Precision and seed": f"{train.precision}, {train.seed}",
     }
     text = f"---\n{yaml.safe_dump(header)}tags:\n- spanloom\n---\n\n# {_code(base)}, fine-tuned with Spanloom\n"
-    for title, rows in (("Settings", settings), ("Results", results(lines))):
+    for title, rows in (("Settings", settings), ("Results", summary(config, lines))):
         text += f"\n## {title}\n\n" + "".join(f"- **{name}:** {value}\n" for name, value in rows.items())
+    if findings.warnings:
+        text += "\n## Warnings about the data\n\n" + "".join(f"- {_code(warning)}\n" for warning in findings.warnings)
     return text
 
 
@@ -42,9 +54,15 @@ def _name(target: str | None, built_in: str) -> str:
     return built_in if target is None else _code(Path(target).name)
 
 
-def _short(name: str) -> str:
-    path = Path(name).expanduser()
-    return name if re.fullmatch(r"[\w.:-]+(/[\w.-]+)?", name) and not path.exists() else path.absolute().name
+def _trained(config: Config) -> str:
+    model, lora = config.model, config.lora
+    if lora.rank is None:
+        return f"all weights but {', '.join(map(_code, model.freeze))}" if model.freeze else "all weights"
+    parts = [f"a LoRA adapter of rank {lora.rank}"]
+    parts += ["on the experts too"] if lora.experts else []
+    parts += [f"continued from {_code(short_name(lora.start_from))}"] if lora.start_from else []
+    parts += ["over NF4 weights; a merged model has it added to the base's unquantized ones"] if model.quantize else []
+    return ", ".join(parts)
 
 
 def _code(text: str) -> str:

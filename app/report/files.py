@@ -1,6 +1,5 @@
 """The files that the data is written out as: the dump of every sample, the preview's page, and indexed tokens."""
 
-import io
 import itertools
 import json
 import shlex
@@ -9,52 +8,28 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from rich.console import Console, RenderableType
-
 from app.data.corpus import Corpus
 from app.data.dataset import Data
 from app.data.sources.token_files import write_indexed
 from app.data.tokenize.documents import Ids
 from app.messages import UserError, say, warn
 
-_PAGE = """<!DOCTYPE html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>Spanloom preview</title>
-<style>
-body {{ margin: 2em; color: {foreground}; background: {background}; font-family: sans-serif; }}
-pre {{ font: 14px/1.35 "DejaVu Sans Mono", Menlo, Consolas, monospace; }}
-{stylesheet}
-</style>
-</head>
-<body>
-<h1>Spanloom preview</h1>
-<pre>{code}</pre>
-</body>
-</html>
-"""
-
 
 def write_dump(data: Data, name: str) -> None:
     with _writing(name, "preview.dump", data) as file:
         for corpus, record in data.records():
-            part, at = corpus.locate(record)
-            origin = {"record": int(part.store.arrays["source_indices"][at])} | (
-                {"source": part.name} if part.name else {}
-            )
+            source = corpus.locate(record)[0].name
+            origin = {"record": corpus.source_index(record)} | ({"source": source} if source else {})
             for sample in map(corpus.sample, corpus.samples_of(record)):
                 tokens = {"input_ids": sample.input_ids.tolist(), "labels": sample.labels.tolist()}
+                if sample.weights is not None:
+                    tokens["weights"] = (sample.weights * sample.supervised).tolist()
                 file.write(json.dumps(origin | tokens | ({"spans": sample.spans} if sample.spans else {})) + "\n")
 
 
-def write_page(parts: Iterable[RenderableType], data: Data, name: str) -> None:
-    console = Console(file=io.StringIO(), record=True, width=120, highlight=False)
-    console.print(*parts)
+def write_preview_page(page: str, data: Data, name: str) -> None:
     with _writing(name, "preview.html", data) as file:
-        file.write(console.export_html(code_format=_PAGE))
+        file.write(page)
 
 
 def write_tokens(data: Data, name: str, vocabulary: int) -> None:
@@ -108,6 +83,8 @@ def write_tokens(data: Data, name: str, vocabulary: int) -> None:
             f"{prefix}.bin holds each record once, since the format has no weights. For the same mix, train on the "
             f"sources' own files: dataset=indexed dataset.path=null {' '.join(blend)}"
         )
+    if any(part.store.is_weighted for part in data.inspected_parts):
+        warn("Megatron's format has no weights, so those of the records and messages are lost.")
     if masked:
         warn("Megatron's format has no loss masks. When it is read, dataset=indexed trains every assistant turn.")
 

@@ -1,12 +1,17 @@
 """metrics.jsonl, which may be growing or torn."""
 
 import json
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from app.atomic import published_file
 from app.messages import warn
 
 Line = dict[str, float]
+
+_POLL_SECONDS = 1.0
 
 
 def read_metrics(path: Path, offset: int = 0) -> tuple[list[Line], int]:
@@ -15,6 +20,36 @@ def read_metrics(path: Path, offset: int = 0) -> tuple[list[Line], int]:
         file.seek(offset)
         whole, newline, _ = file.read().rpartition(b"\n")
     return list(filter(None, map(_parsed, whole.splitlines()))), offset + len(whole + newline)
+
+
+def append_metrics(path: Path, line: Line) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(line) + "\n")
+
+
+@contextmanager
+def following(path: Path, receive: Callable[[list[Line], bool], None]) -> Iterator[None]:
+    """On a thread, hands over the lines that are added from now on, and says when it does so for the last time."""
+    done, offset = threading.Event(), path.stat().st_size
+
+    def follow(offset: int) -> None:
+        last = False
+        while not last:
+            last = done.wait(_POLL_SECONDS)
+            lines, offset = read_metrics(path, offset)
+            receive(lines, last)
+
+    follower = threading.Thread(target=follow, args=[offset], daemon=True)
+    follower.start()
+    try:
+        yield
+    finally:
+        done.set()
+        follower.join()
+
+
+def listed(line: Line) -> str:
+    return ", ".join(f"{name} {value:.4f}" for name, value in line.items() if name != "step")
 
 
 def series(lines: list[Line], key: str) -> tuple[list[float], list[float]]:

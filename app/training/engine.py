@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from app.batching.batcher import Batcher
 from app.batching.microbatch import moved
@@ -37,7 +37,7 @@ class RankStep:
     step: Step
     passes: Sequence[Batches]
     """What each backward pass covers: one micro-batch, or the two padded sides of some pairs."""
-    counts: Sequence[int]
+    counts: Sequence[float]
     """The divisor of each of the objective's terms."""
     tokens: int
     supervised: int
@@ -129,22 +129,6 @@ class Engine:
                 return totals[len(Failure) :]
             self._fall_back(failures[0])
 
-    def generate(self, prompt: Sequence[int], limit: int, stop_ids: Sequence[int]) -> list[int]:
-        """Greedy continuation. Only the main rank is sure to get it."""
-        sharded = self.mesh.topology.sharded
-        if not (sharded or self.mesh.is_main):
-            return []
-        settings = GenerationConfig(
-            max_new_tokens=limit,
-            do_sample=False,
-            repetition_penalty=1.0,
-            eos_token_id=list(stop_ids) or None,
-            pad_token_id=self.batcher.pad_id,
-        )
-        with self.evaluating(), self.parallel.computing():
-            ids = torch.tensor(prompt, device=self.mesh.device)
-            return self.loss_model.generate(ids, settings, synced=sharded).tolist()
-
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         self.loss_model.eval()
@@ -156,6 +140,7 @@ class Engine:
 
     def _lay_out(self, step: Step) -> RankStep:
         corpus, batcher = step.corpus, self.batcher  # which a fallback may replace while this thread works
+        self.objective.check_weights(corpus)
         counts = self.objective.counts(step)
         return RankStep(
             step=step,

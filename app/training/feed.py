@@ -64,4 +64,5 @@ def _checksum(step: Step) -> int:
     checksum = zlib.crc32(json.dumps([step.after.window, step.after.steps, step.after.cursors]).encode())
     for sample in map(step.corpus.sample, step.samples):
         checksum = zlib.crc32(sample.input_ids.tobytes() + sample.supervised.tobytes(), checksum)
+        checksum = zlib.crc32(sample.supervised_weights.tobytes(), checksum)
     return checksum

@@ -1,6 +1,6 @@
 """What the launcher hands to its ranks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from transformers import PreTrainedTokenizerBase
 
@@ -9,6 +9,7 @@ from app.checkpoint.resume import StartState
 from app.config.resolved import ResolvedConfig
 from app.data.dataset import Data
 from app.model.vocabulary import NewTokens
+from app.training.evaluation.generation import Questions
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Job:
     data: Data
     tokenizer: PreTrainedTokenizerBase
     tokens: NewTokens
+    questions: dict[str, Questions] = field(default_factory=dict)
+    """For `evaluation.metrics`, by held-out set."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """metrics.jsonl and the progress bar."""
 
-import json
 import shlex
 import sys
 from pathlib import Path
@@ -9,8 +8,9 @@ from typing import Self
 import torch
 
 from app.data.corpus import Corpus
+from app.data.issues import IssueCounts
 from app.progress import ProgressBar
-from app.report.metrics import read_metrics, series
+from app.report.metrics import append_metrics, listed, read_metrics, series
 from app.training.engine import RankStep
 
 
@@ -21,6 +21,8 @@ class Metrics:
         self._path, self._active = path, active
         self._bar = ProgressBar("step", steps, done, shown=active)
         self._named_fields: set[str] = set()
+        self.streamed = IssueCounts()
+        """Over the buffers that a stream has read since this start."""
 
     def __enter__(self) -> Self:
         return self
@@ -37,11 +39,12 @@ class Metrics:
         self._write(line)
         self._bar.advance(f"loss {results['loss']:.4f}, {tokens / seconds:,.0f} tokens/s")
 
-    def evaluation(self, step: int, results: dict[str, float]) -> None:
-        if results and self._active:
-            self._write({"step": step, **results})
-            listed = ", ".join(f"{name} {value:.4f}" for name, value in results.items())
-            self._bar.write(f"Held-out loss at step {step}: {listed}")
+    def evaluation(self, step: int, results: dict[str, float], reason_to_stop: str | None = None) -> None:
+        if self._active:
+            self._write({"step": step, **results, **({"stopped_early": 1} if reason_to_stop else {})})
+            self._bar.write(f"Held out, at step {step}: {listed(results)}")
+            if reason_to_stop:
+                self._bar.write(f"Stopping early: {reason_to_stop}")
 
     def has_evaluation(self, step: int) -> bool:
         return self._active and step in series(read_metrics(self._path)[0], "eval_loss")[0]
@@ -53,6 +56,7 @@ class Metrics:
                 self._bar.write(f"Warning: in the stream's next {len(buffer):,} records, {line}", sys.stderr)
             if quiet := issues.bookkeeping(leaving_out=self._named_fields):
                 self._bar.write(quiet)
+            self.streamed.merge(issues)
             self._named_fields |= issues.unread_names()
 
     def stopped(self, step: int) -> None:
@@ -62,5 +66,4 @@ class Metrics:
 
     def _write(self, line: dict[str, float]) -> None:
         if self._active:
-            with self._path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(line) + "\n")
+            append_metrics(self._path, line)

@@ -8,18 +8,16 @@ from app.atomic import published_folder
 from app.checkpoint.export import Exporter
 from app.checkpoint.manifest import Progress
 from app.checkpoint.outputs import Outputs
-from app.checkpoint.state import TrainState
+from app.checkpoint.state import load_weights
 from app.checkpoint.values import LiveValues
+from app.config.monitor import Monitor
 from app.messages import say, warn
-from app.report.card import model_card
-from app.report.metrics import read_metrics
+from app.report.card import write_card
 from app.training.engine import Engine
 from app.training.job import Job
 
 
-def publish(
-    job: Job, outputs: Outputs, engine: Engine, state: TrainState, progress: Progress, stop_ids: Sequence[int]
-) -> None:
+def publish(job: Job, outputs: Outputs, engine: Engine, progress: Progress, stop_ids: Sequence[int]) -> None:
     """Every rank calls this. model/ appears last, since it marks the run as finished."""
     lora, mesh = job.config.model.lora, engine.mesh
     adapter_only = lora is not None and not lora.merge
@@ -36,9 +34,7 @@ def publish(
             return
         with published_folder(folder) as partial:
             write(partial)
-            if lines := [line for line in read_metrics(outputs.metrics)[0] if line["step"] <= step]:
-                card = model_card(job.config.as_config(), lines, adapter)
-                (partial / "README.md").write_text(card, encoding="utf-8")
+            write_card(partial, job.config.as_config(), outputs.folder, step, adapter)
             yield
 
     if mesh.is_main and not adapter_only:
@@ -49,9 +45,11 @@ def publish(
                 pass
         if (best := progress.best_step) is not None:
             mesh.barrier()  # the main rank gets here only once every checkpoint is written
-            state.restore_weights(outputs.checkpoint(best))
+            load_weights(engine.model, outputs.checkpoint(best))
             with exported(outputs.best_model, best, adapter_only):
                 if mesh.is_main:
-                    say(f"The model of step {best}, with the best held-out loss, is in {outputs.best_model}")
+                    say(
+                        f"The model of step {best}, with the best {Monitor.of(job.config.evaluation).key}, is in {outputs.best_model}"
+                    )
                 if mesh.is_main and best == 0:
                     warn("No evaluation was better than the one before step 1, so the best model is the untrained one.")

@@ -23,10 +23,11 @@ from app.training.failures import describe_failure
 from app.training.feed import StopSignal
 from app.training.job import RankPayload
 from app.training.loop import Trainer
+from app.training.scoring import ScoringPayload, score
 
 # Nodes may differ in these keys, and in where the model and the data lie.
 _OWN_KEYS = {"parallel.machine_rank", "parallel.address"}
-_SHARED_GROUPS = ("lora", "collator", "parallel", "objective", "optimizer", "train", "checkpoint")
+_SHARED_GROUPS = ("lora", "collator", "parallel", "objective", "optimizer", "train", "checkpoint", "evaluation")
 
 _received: list[int] = []
 
@@ -55,7 +56,7 @@ def be_rank(payload: RankPayload) -> int:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         exit_with_parent()
     try:
-        stopped = _train(payload, lambda: max(_received, default=0))
+        stopped = _work(payload, lambda: max(_received, default=0))
     except Exception as error:
         raise UserError(describe_failure(error)) from None
     if dist.is_initialized():
@@ -72,10 +73,13 @@ def _set_up() -> None:
         transformers_logging.set_verbosity_error()
 
 
-def _train(payload: RankPayload, stop_signal: StopSignal) -> int:
+def _work(payload: RankPayload | ScoringPayload, stop_signal: StopSignal) -> int:
     mesh, stopped_by = Mesh.join(payload.job.config.topology), 0
     try:
-        Trainer(payload.job, _agree(payload, mesh), mesh, stop_signal).run()
+        if isinstance(payload, ScoringPayload):
+            score(payload, mesh, stop_signal)
+        else:
+            Trainer(payload.job, _agree(payload, mesh), mesh, stop_signal).run()
     except Stopped as stopped:
         stopped_by = stopped.signal
     mesh.barrier()  # no node reports success before the first has written everything
@@ -101,7 +105,7 @@ def _agree(payload: RankPayload, mesh: Mesh) -> StartState:
     return start
 
 
-def _launched(payload: RankPayload) -> None:
+def _launched(payload: RankPayload | ScoringPayload) -> None:
     stop = Path(sys.argv[1]) / STOP_FILE
 
     def stop_signal() -> int:
@@ -109,7 +113,7 @@ def _launched(payload: RankPayload) -> None:
             return int(stop.read_bytes())
         return max(_received, default=0)
 
-    if stopped := _train(payload, stop_signal):
+    if stopped := _work(payload, stop_signal):
         post(stop, str(stopped))  # the launcher may not have had the signal itself
 
 

@@ -18,8 +18,8 @@ from transformers import PreTrainedModel
 from app.atomic import published_file
 from app.batching.microbatch import moved
 from app.batching.sampler import Step, all_steps
-from app.checkpoint.fingerprint import Digest
-from app.checkpoint.resume import StartState
+from app.checkpoint.fingerprint import Digest, RunFingerprint
+from app.checkpoint.manifest import Run
 from app.data.cache import cache_folder
 from app.data.corpus import Corpus
 from app.messages import Stopped, UserError, say, warn
@@ -39,11 +39,13 @@ LogProbabilities = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class ObjectiveSetup:
-    """The `SetupContext` of a run. No checkpoint may be loaded yet. Any adapter is then still zero."""
+    """The `SetupContext` of a run. No checkpoint may be loaded yet. Any adapter is as the run began it."""
 
     engine: Engine
     job: Job
-    start: StartState
+    fingerprint: RunFingerprint
+    run: Run | None
+    """None where the model is only evaluated."""
     stop_signal: StopSignal
 
     @property
@@ -51,13 +53,13 @@ class ObjectiveSetup:
         return self.engine.model
 
     def reference_log_probabilities(self) -> dict[str, LogProbabilities]:
-        data, run, mesh = self.job.data, self.start.run, self.engine.mesh
+        data, run, mesh = self.job.data, self.run, self.engine.mesh
         if not isinstance(data.train, Corpus) or data.train.span_rule is not None:
             raise UserError(
                 "This objective scores its samples ahead, so it cannot use streaming or bidirectional spans."
             )
         # In the run's own micro-batches, whose rounding the first step then repeats exactly.
-        wanted = [(data.train, itertools.islice(all_steps(data.train, run.batches), run.steps))]
+        wanted = [] if run is None else [(data.train, itertools.islice(all_steps(data.train, run.batches), run.steps))]
         wanted += [(corpus, itertools.islice(held_out_steps(corpus), None)) for corpus in data.held_out.values()]
         found = {}
         for corpus, steps in wanted:
@@ -89,12 +91,11 @@ class ObjectiveSetup:
             raise Stopped(signal)
 
     def _cache_file(self, corpus: Corpus) -> Path:
-        config, run = self.job.config, self.start.run
-        spec, fingerprint = config.model, run.fingerprint
+        config, fingerprint, spec = self.job.config, self.fingerprint, self.job.config.model
+        batches = config.batches if self.run is None else self.run.batches
         facts = [fingerprint.model[Digest.weights], fingerprint.architecture, self.job.tokens.added, corpus.digest]
         facts += [spec.precision, spec.seed if spec.base.random_init else None]
-        if spec.base.quantize is not None:
-            facts.append(spec.base.quantize)
+        facts += filter(None, [spec.base.quantize, fingerprint.model[Digest.adapter]])
         if spec.bf16:  # where the layout's rounding would show in the rewards
             layout = [
                 config.topology.dp,
@@ -103,7 +104,7 @@ class ObjectiveSetup:
                 not spec.freezes_weights,
                 config.topology.ep,
             ]
-            facts += [layout, asdict(self.engine.batcher.config), asdict(run.batches), self.engine.mesh.device.type]
+            facts += [layout, asdict(self.engine.batcher.config), asdict(batches), self.engine.mesh.device.type]
         key = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
         return cache_folder(config.data.common.cache_dir) / f"reference-v{REFERENCE_VERSION}-{key}.npy"
 

@@ -5,10 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from omegaconf import OmegaConf
 
+from app import api
 from app.cli.composition import to_config
-from tests.helpers import read_lines, run, train, train_config
+from tests.helpers import exported, read_lines, run, train, train_config
 from tests.releases.step_order import step_order, write_long_corpus
 
 RELEASE = Path(__file__).parent / "8c043fc"
@@ -56,3 +58,18 @@ def test_the_order_of_steps_is_the_releases(name):
     if name == "windows":
         write_long_corpus("long.bin")
     assert step_order(recorded["overrides"], len(recorded["steps"])) == recorded["steps"]
+
+
+@pytest.mark.parametrize("name", RECORDED["commands"])
+@pytest.mark.parametrize("with_data", [True, False])
+def test_a_checkpoint_is_exported_with_the_weights_that_it_resumes_with(name, with_data):
+    saved = OmegaConf.merge(OmegaConf.load(f"{name}/config.yaml"), ONE_RANK, {"output_dir": "resumed"})
+    shutil.copytree(name, "resumed")
+    train_config(to_config(OmegaConf.merge(saved, {"train": {"max_steps": 3}})))
+    for path in [] if with_data else [*Path().glob("*.jsonl"), *Path("texts").iterdir()]:
+        path.unlink()
+    assert api.export([f"export.run={name}", "output_dir=exported"]).step == 3
+    torch.testing.assert_close(exported("exported"), exported("resumed/model"), rtol=0, atol=0)
+    assert (
+        Path("exported/generation_config.json").read_text() == Path("resumed/model/generation_config.json").read_text()
+    )

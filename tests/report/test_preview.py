@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from app import prepare, preview
+from app.messages import UserError
 from app.report.audit import Answers
 from tests.helpers import TEMPLATES, chat, configure, load, marked, pairs, read_lines, run, tiny_tokenizer, write_lines
 
@@ -39,7 +40,11 @@ def test_preview_and_prepare_need_no_weights(tmp_path, qwen):
     assert text.endswith("q3<|im_end|>\n<|im_start|>assistant\n«<think>\n\n</think>\n\na3<|im_end|>»")
 
     page = (tmp_path / "page.html").read_text()
-    for view in (shown, page):
+    assert page.index("Audit") < page.index("Sample lengths") < page.index('class="TRAIN"')
+    linked = {origin: anchor for anchor, origin in re.findall(r'href="#(.*?)">(.*?)<', page)}
+    for origin, text in (("d.jsonl:2", "none"), ("d.jsonl:5", "q3"), ("d.jsonl:1", "q0")):  # the first was dropped
+        assert text in page.partition(f'id="{linked[origin]}"')[2].partition("</pre>")[0]
+    for view in (shown, re.sub("</?a.*?>", "", page)):
         assert "\x1b" not in view and "\\x1b[2J[bold]" in view
         for expected in (
             "masked",
@@ -101,3 +106,13 @@ def test_a_weighted_blend_is_written_so_that_its_mix_can_be_trained(tmp_path, qw
     advised = shlex.split(re.search("own files: (.*)", capsys.readouterr().err)[1])
     again = prepare.run(configure(*model, *advised)).train
     assert again.shares() == original.shares() == [6, 2] and pairs(again) == pairs(original)
+
+
+def test_one_record_is_shown_by_its_place_in_the_source(tmp_path, qwen, capsys):
+    path = write_lines(tmp_path / "d.jsonl", [chat("none"), chat("q1", "a1"), chat("q2", "a2"), chat("q3", "a3")])
+    settings = [f"model.name_or_path={qwen}", "dataset=chat", f"dataset.path={path}", "dataset.shuffle_seed=1"]
+    preview.main(configure(*settings, "preview.record=2"))
+    said = capsys.readouterr().out
+    assert "q2" in said and not any(text in said for text in ("q1", "q3", "Audit"))
+    with pytest.raises(UserError, match="was dropped"):
+        preview.main(configure(*settings, "preview.record=0"))

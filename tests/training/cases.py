@@ -1,6 +1,7 @@
 """Models, records and settings whose first step is compared with the stock model's."""
 
 import functools
+import itertools
 import re
 import zlib
 from dataclasses import replace
@@ -78,6 +79,12 @@ RECORDS = {
         {"text": text} for text in ("Zw" * 70 + "\n" + "Qj" * 130, "1x soup, " * 9, "1x soup, " * 9 + "no", "Hi")
     ],
 }
+# Some of the same, with weights on records and on messages. Two samples that share all their tokens differ in them.
+_ANSWERS = [{"content": "1x soup", "weight": 0.25}, "More", {"content": "No", "weight": 3}]
+RECORDS["weighted"] = [
+    record | {"weight": weight} for record, weight in zip(RECORDS["related"], [0.5, 2, 1, 1.5, 0.1, 1, 1], strict=True)
+] + [chat("a", *_ANSWERS, system="Zq" * 40) | {"weight": 2}]
+RECORDS["weighted-pairs"] = [pair | {"weight": 0.5 + at} for at, pair in enumerate(RECORDS["pairs"])]
 CASES = {
     f"{family}-{collator}": (family, "mixed", [f"collator={collator}"]) for family in FAMILIES for collator in COLLATORS
 }
@@ -149,12 +156,39 @@ CASES |= {
         [f"collator._target_={ROOT}/examples/aligned.py:Aligned", "collator.multiple=16"],
     ),
 }
+APPENDING = f"dataset.chat_template={TEMPLATES / 'appending.jinja'}"
+CASES |= {
+    "weighted-thd": ("qwen3", "weighted", [APPENDING]),
+    "weighted-packed": ("gemma2", "weighted", ["collator=packed"]),
+    "weighted-bshd": ("llama", "weighted", ["collator=bshd", "model.head=stock"]),
+    "weighted-dpo": ("qwen3", "weighted-pairs", [*DPO, "objective.sft_weight=0.3"]),
+}
 TRAINED_TOKENS = (1, 2)
 
 
 def made_up_references(corpus):
     """Near a tiny model's own log-probabilities, and not at them, so that each pair has a margin of its own."""
     return -6.6 * torch.tensor(corpus.supervised, dtype=torch.float64)
+
+
+def reference_weighted(model, corpus, records):
+    """The weights come from the records themselves. Each run of supervised tokens is one answer."""
+    sums = []
+    for number, record in enumerate(records):
+        answers = (message.get("weight", 1) for message in record.get("messages", ()) if message["role"] == "assistant")
+        for input_ids, labels in pairs(corpus, corpus.samples_of(number)):
+            for trained, run in itertools.groupby(range(len(labels)), key=lambda at: labels[at] != -100):
+                if trained and (own := list(run)):
+                    only = [label if at in own else -100 for at, label in enumerate(labels)]
+                    weight = record["weight"] * next(answers, 1)
+                    sums.append((reference_loss(model, [(input_ids, only)]), weight * len(own)))
+    sums = sums[:: 2 if corpus.paired else 1]
+    cross_entropy = sum(loss * weight for loss, weight in sums) / sum(weight for _, weight in sums)
+    if not corpus.paired:
+        return cross_entropy
+    margins = reference_dpo(model, pairs(corpus), made_up_references(corpus))[1]
+    weights = torch.tensor([record["weight"] for record in records], dtype=torch.float64)
+    return torch.nn.functional.softplus(-margins) @ weights / weights.sum() + 0.3 * cross_entropy
 
 
 def adapter_values(model):
@@ -259,6 +293,8 @@ class Bench:
         corpus, objective = data.train, config.objective
         if objective._target_:
             loss = reference_simpo(model, pairs(corpus), objective.beta, objective.options["gamma"])
+        elif name.startswith("weighted"):
+            loss = reference_weighted(model, corpus, RECORDS[self.cases[name][1]])
         elif corpus.paired:
             terms = objective.beta, objective.label_smoothing, objective.sft_weight
             loss = reference_dpo(model, pairs(corpus), made_up_references(corpus), *terms)[0]

@@ -17,7 +17,7 @@ from app.model.weights import fill, gathered
 from app.parallel.mesh import Mesh
 from app.training.build import build_engine
 from app.training.checks import check_start
-from app.training.evaluation.loss import held_out_metrics
+from app.training.evaluation.loss import LossEvaluator
 from app.training.rank import run_rank
 from tests.helpers import whole_step
 from tests.training.cases import TRAINED_TOKENS, adapter_values, made_up_references
@@ -51,7 +51,7 @@ def first_step(name, config, data, mesh, prepare):
     if data.train.paired:
         engine.objective.references = {data.train.digest: made_up_references(data.train).numpy()}
     with prepare(name, engine) if prepare else nullcontext():
-        eval_loss = held_out_metrics(engine, {"": data.train})["eval_loss"]
+        eval_loss = LossEvaluator(engine, {"": data.train})().metrics["eval_loss"]
         metrics = whole_step(engine, data.train, config.batches)
     gradients = {name: gathered(p.grad).cpu() for name, p in parameters.items() if p.grad is not None}
     return metrics["loss"], eval_loss, metrics["computed_tokens"], gradients

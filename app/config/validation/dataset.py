@@ -6,6 +6,7 @@ from app.config.schema import AlpacaWording, DatasetConfig, DatasetKind, Overlon
 from app.config.validation.keys import check_least, check_options, first_changed
 from app.messages import UserError
 
+NO_DATA = "There is no data to read. Add dataset.path=FILE (or a folder, glob or hub id)."
 _DATASET_LEAST = {"max_length": 2, "max_records": 1, "shuffle_seed": 0, "workers": 1, "shuffle_buffer": 1}
 RAW_KINDS = (DatasetKind.text, DatasetKind.indexed)
 COLUMNS_OF_KIND = {
@@ -21,8 +22,8 @@ COLUMNS_OF_KIND = {
 def validate_dataset(dataset: DatasetConfig) -> None:
     check_least(dataset, _DATASET_LEAST, "dataset.")
     check_options(dataset, "dataset")
-    if dataset.path is None and not dataset.blend:
-        raise UserError("There is no data to read. Add dataset.path=FILE (or a folder, glob or hub id).")
+    if dataset.path is None and not (dataset.blend or dataset.eval_path or dataset.eval_sets):
+        raise UserError(NO_DATA)
     if dataset.delimiter is not None and len(dataset.delimiter) != 1:
         raise UserError("dataset.delimiter is one character, as in \"dataset.delimiter=';'\".")
     try:

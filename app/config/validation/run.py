@@ -19,6 +19,7 @@ from app.config.schema import (
 )
 from app.config.sources import DataSources
 from app.config.validation.dataset import validate_dataset
+from app.config.validation.evaluation import validate_evaluation, validate_export, validate_monitoring
 from app.config.validation.keys import check_least, check_options, first_changed
 from app.messages import UserError
 
@@ -52,6 +53,12 @@ _LEAST = {
     "train.eval_every": 1,
     "train.show_answers": 0,
     "preview.samples": 0,
+    "preview.record": 0,
+}
+_LOGGERS_OF_KEY = {
+    **dict.fromkeys(("project", "group", "run_name"), (Logger.wandb, Logger.mlflow)),
+    **dict.fromkeys(("entity", "mode"), (Logger.wandb,)),
+    "uri": (Logger.mlflow,),
 }
 _KEYS_OF_OBJECTIVE = {
     Objective.dpo: ("beta", "label_smoothing", "sft_weight"),
@@ -76,8 +83,9 @@ def validate(config: Config) -> None:
     _check_lora(config)
     _check_objective(config)
     _check_dynamic_batches(config)
-    if config.logger.name is Logger.local and config.logger != LoggerConfig():
-        raise UserError("The logger.* settings are for Weights & Biases. Add logger=wandb, or remove them.")
+    _check_logger(config.logger)
+    validate_evaluation(config.evaluation)
+    validate_export(config.export)
     if config.train.eval_every and not sources.held_out:
         raise UserError(
             "train.eval_every is set, but nothing is held out. Set dataset.eval_split or "
@@ -98,6 +106,7 @@ def validate(config: Config) -> None:
 def validate_training(config: Config) -> None:
     """What a preview does not need: an objective that suits the records, and an end."""
     dataset = config.dataset
+    validate_monitoring(config, held_out=bool(DataSources.of(dataset).held_out))
     if config.objective._target_ is None:  # the user's own is checked once it is imported
         require_matching_records(DataSources.of(dataset).paired, takes_pairs=config.objective.name is Objective.dpo)
     if dataset.streaming and config.train.max_steps is None:
@@ -190,6 +199,14 @@ def _check_optimizer(config: Config) -> None:
         raise UserError("A constant learning rate does not decay. Add optimizer.min_lr_ratio=0.")
 
 
+def _check_logger(logger: LoggerConfig) -> None:
+    for key, takers in _LOGGERS_OF_KEY.items():
+        if logger.name not in takers and first_changed(logger, key):
+            raise UserError(
+                f"logger.{key} does not apply to logger={logger.name}. Add logger={takers[0]}, or remove it."
+            )
+
+
 def _check_parallel(parallel: ParallelConfig) -> None:
     if parallel.shard_within_machine and not parallel.shard:
         raise UserError("parallel.shard_within_machine (HSDP) needs FSDP. Add parallel.shard=true.")
@@ -204,7 +221,8 @@ def _check_parallel(parallel: ParallelConfig) -> None:
 
 def _check_lora(config: Config) -> None:
     lora = config.lora
-    if lora.rank is None and lora != LoraConfig():
+    usual = LoraConfig(merge=lora.merge) if config.export.run else LoraConfig()  # a run has its own rank
+    if lora.rank is None and lora != usual:
         raise UserError("The lora.* settings need a rank. Add lora.rank=16, or remove them.")
     if lora.alpha is not None and not 0 < lora.alpha < math.inf:
         raise UserError(f"lora.alpha is {lora.alpha}. Set it to a positive number.")

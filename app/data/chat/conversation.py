@@ -33,12 +33,18 @@ class _Growing:
     masks: list[NDArray[np.bool_]] = field(default_factory=list)
     answer_ends: list[int] = field(default_factory=list)
     stop_ids: set[int] = field(default_factory=set)
+    weighted: list[tuple[NDArray[np.int64], float]] = field(default_factory=list)
+    """The tokens whose weight is not 1."""
 
-    def add_context(self, context: Encoded, shown: list[Span], hidden: list[Span]) -> None:
+    def add_context(self, context: Encoded, shown: list[Span], hidden: list[Span], weights: dict[Span, float]) -> None:
+        first = len(self.ids)
+        self.weighted += [(first + np.flatnonzero(touched(context, [span], first)), w) for span, w in weights.items()]
         self.masks.append(touched(context, shown, len(self.ids)) & ~touched(context, hidden, len(self.ids)))
         self.characters, self.ids = len(context.text), context.ids
 
-    def add_answer(self, answer: Encoded, hidden: list[Span], stops: bool) -> None:
+    def add_answer(self, answer: Encoded, hidden: list[Span], stops: bool, weight: float) -> None:
+        if weight != 1:
+            self.weighted.append((len(self.ids) + np.arange(len(answer.ids)), weight))
         self.masks.append(~touched(answer, hidden))
         self.characters, self.ids = self.characters + len(answer.text), self.ids + answer.ids
         self.answer_ends.append(len(self.ids))
@@ -52,7 +58,10 @@ class _Growing:
     def draft(self) -> Draft:
         supervised = np.concatenate(self.masks)
         supervised[:1] = False
-        sample = Sample(np.array(self.ids, dtype=np.int32), supervised)
+        weights = np.ones(len(self.ids), dtype=np.float32)
+        for tokens, weight in self.weighted:
+            weights[tokens] = weight
+        sample = Sample(np.array(self.ids, dtype=np.int32), supervised, weights=weights if self.weighted else None)
         return Draft(sample, tuple(self.answer_ends), frozenset(self.stop_ids))
 
 
@@ -77,7 +86,7 @@ class ChatTokenizer:
             del turns[0]
         if not turns:
             return []
-        writer = self._writer(conversation, issues)
+        writer = self.writer(conversation, issues)
         masker = Masker(writer, self._supervision, self._encoder.pattern)
         build = self._single if config.rendering is Rendering.single else self._per_answer
         drafts = [sample.draft() for sample in build(messages, turns, masker, issues)]
@@ -115,7 +124,10 @@ class ChatTokenizer:
             if not extends:
                 samples.append(_Growing())
             start = samples[-1].characters if extends or first_new == 0 else None
-            samples[-1].add_context(context, *masker.in_prompt(history, range(first_new, at), prompt, start))
+            shown, hidden = masker.in_prompt(history, range(first_new, at), prompt, start)
+            samples[-1].add_context(
+                context, shown, hidden, masker.prompt_weights(history, range(first_new, at), prompt)
+            )
             self._add_answer(samples[-1], masker, history, messages[at], prompt, answer)
             first_new = at + 1
             if len(context.ids) >= self._last_kept and samples[-1].is_trained:
@@ -139,6 +151,7 @@ class ChatTokenizer:
         masker.count_lost_messages(history, 0, prompt, issues)
         sample, context = _Growing(), self._encoder.encode(prompt)
         shown, hidden = masker.in_prompt(history, [at for at in range(last) if at not in earlier], prompt, 0)
+        weights = masker.prompt_weights(history, range(last), prompt)
         for number, at in enumerate(earlier):
             if sample.answer_ends and sample.answer_ends[-1] > self._last_kept:
                 issues[DataIssue.TURN_TOO_LONG] += len(earlier) - number
@@ -147,10 +160,12 @@ class ChatTokenizer:
                 start, old = found
                 span = (start, start + len(old.text))
                 shown.append(span)
+                if messages[at].weight != 1:
+                    weights[span] = messages[at].weight
                 inside = masker.hidden_in_answer(history[:at], messages[at], prompt[:start], old)
                 hidden += [(start + left, start + right) for left, right in inside]
                 sample.answer_ends.append(sum(left < span[1] for left, _ in context.spans))
-        sample.add_context(context, shown, hidden)
+        sample.add_context(context, shown, hidden, weights)
         self._add_answer(sample, masker, history, messages[last], prompt, answer)
         return [sample]
 
@@ -164,7 +179,9 @@ class ChatTokenizer:
         answer: Answer,
     ) -> None:
         hidden = masker.hidden_in_answer(history, message, prompt, answer)
-        sample.add_answer(self._encoder.continuation(prompt, answer.text), hidden, answer.stop is not None)
+        sample.add_answer(
+            self._encoder.continuation(prompt, answer.text), hidden, answer.stop is not None, message.weight
+        )
 
     def traits(self, tools: Sequence[dict[str, Any]], variables: dict[str, Any]) -> TemplateTraits:
         """The template is probed once for each set of variables, with tools and without."""
@@ -177,7 +194,7 @@ class ChatTokenizer:
             )
         return self._traits[key]
 
-    def _writer(self, conversation: Conversation, issues: Issues) -> AnswerWriter:
+    def writer(self, conversation: Conversation, issues: Issues) -> AnswerWriter:
         tools, variables = conversation.tools, self._config.template_kwargs | conversation.template_kwargs
         traits = self.traits(tools, variables)
         issues[DataIssue.LOST_TOOLS] += bool(tools) and not traits.keeps_tools

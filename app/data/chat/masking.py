@@ -79,6 +79,16 @@ class Masker:
         variants = (self._prompt_with(history, at, replace(history[at], content=_STAND_IN)) for at in wanted)
         return [changed(prompt, variant) for variant in variants], results
 
+    def prompt_weights(self, history: Sequence[Message], new: Sequence[int], prompt: str) -> dict[Span, float]:
+        """Under `train_on.prompts`, the text of each `new` message of a prompt that has a weight."""
+        if not self.supervision.train_on.prompts:
+            return {}
+        return {
+            changed(prompt, self._prompt_with(history, at, replace(message, content=_STAND_IN))): message.weight
+            for at in new
+            if (message := history[at]).weight != 1 and message.role != "assistant"
+        }
+
     def earlier_answer(
         self, history: Sequence[Message], at: int, prompt: str, issues: Issues
     ) -> tuple[int, Answer] | None:

@@ -11,6 +11,7 @@ from app.data.issues import DataIssue
 from app.data.record import BadRecord, Message
 from app.data.sources.fields import as_structure, as_text, cell_value, describe, find, get
 from app.data.sources.tracking import Tracked
+from app.data.weights import as_weight
 
 _ROLES = {
     "system": ("system",),
@@ -20,7 +21,8 @@ _ROLES = {
     "tool": ("tool", "function", "observation", "function_response", "tool_response", "ipython"),
 }
 _ROLE_OF = {name: role for role, names in _ROLES.items() for name in names} | {"function_call_output": "tool"}
-_TRAINS = ("weight", "loss", "loss_weight", "train", "training", "trainable", "loss_mask", "step_loss_mask")
+_WEIGHTS = ("weight", "loss_weight")
+_TRAINS = ("loss", "train", "training", "trainable", "loss_mask", "step_loss_mask")
 _SKIPS = ("masked",)
 # These never reach the template as they are.
 _OWN_KEYS = {"role", "from", "content", "value", "tool_calls", "function_call", *REASONING_NAMES}
@@ -87,7 +89,8 @@ def _messages(fields: Tracked) -> list[Message]:
     listed = read_calls(get(fields, "tool_calls", "function_call"), fields)
     calls = listed + tuple(call for call in content.calls if call.id is None or call not in listed)
     reasoning = read_content(get(fields, *REASONING_NAMES), fields, "its reasoning").text + content.reasoning
-    trained = _is_trained(fields)
+    weight = _weight(fields)
+    trained, weight = weight > 0, weight or 1.0
     extra = {} if role != "tool" or (call_id := get(fields, "call_id")) is None else {"tool_call_id": call_id}
     get(fields, "tool_call_id")
     fields.passed_on = {
@@ -110,7 +113,7 @@ def _messages(fields: Tracked) -> list[Message]:
     results = [replace(result, trained=trained) for result in content.results]
     if results and not content.text:
         return results
-    return [*results, Message(role, content.text, reasoning, calls, trained, extra)]
+    return [*results, Message(role, content.text, reasoning, calls, trained, extra, weight)]
 
 
 def _role_name(fields: Tracked) -> str:
@@ -141,13 +144,19 @@ def _holds_results(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(p, dict) and p.get("type") == "tool_result" for p in value)
 
 
-def _is_trained(fields: Tracked) -> bool:
-    trained = True
+def _weight(fields: Tracked) -> float:
+    """0 for a message that is not trained."""
+    weight = 1.0
     for key in fields:
         name = key.strip().lower()
-        if (name in _TRAINS or name in _SKIPS) and (value := fields[key]) is not None:
-            flag = cell_value(value) if isinstance(value, str) else value
-            if flag not in (0, 1):
-                raise BadRecord(f"its {name} is {value!r:.40}; that must be 1 or 0, true or false")
-            trained &= bool(flag) == (name in _TRAINS)
-    return trained
+        if name not in (*_WEIGHTS, *_TRAINS, *_SKIPS) or (value := fields[key]) is None:
+            continue
+        flag = cell_value(value) if isinstance(value, str) else value
+        if name in _WEIGHTS and (factor := as_weight(value)) is not None:
+            weight *= factor
+        elif flag not in (0, 1):
+            allowed = "a number" if name in _WEIGHTS else "1 or 0, true or false"
+            raise BadRecord(f"its {name} is {value!r:.40}; that must be {allowed}")
+        elif bool(flag) == (name in _SKIPS):
+            weight = 0.0
+    return weight

@@ -19,6 +19,10 @@ ARRAYS = {
     # For each sample.
     "lengths": "<i4",
     "supervised": "<i4",
+    "has_weights": "?",
+    "total_weights": "<f8",  # of its supervised tokens
+    # For each token of the samples that have weights.
+    "weights": "<f4",
     # For each record.
     "sample_counts": "<i4",
     "source_indices": "<i8",  # of its row, from 0
@@ -68,6 +72,9 @@ def arrays_of(entries: Sequence[Entry]) -> dict[str, NDArray[Any]]:
         "mask": np.concatenate([sample.supervised for sample in samples]),
         "lengths": np.array([len(sample) for sample in samples]),
         "supervised": np.array([np.count_nonzero(sample.supervised) for sample in samples]),
+        "has_weights": np.array([sample.weights is not None for sample in samples]),
+        "total_weights": np.array([sample.total_weight for sample in samples]),
+        "weights": np.concatenate([np.empty(0, np.float32), *(s.weights for s in samples if s.weights is not None)]),
         "sample_counts": np.array([len(entry.samples) for entry in entries]),
         "source_indices": np.array([entry.source_index for entry in entries]),
         "split_indices": np.array([entry.split_index for entry in entries]),

@@ -27,6 +27,7 @@ from app.messages import UserError, say, warn
 STORE_VERSION = 1
 # What training sees of a store. Checkpoints hold the digest of these, so their contents and order must not change.
 _TRAINED = ("tokens", "mask", "lengths", "sample_counts", "split_indices")
+_WEIGHTS = ("has_weights", "weights")  # in the digest only if there are any
 
 
 class Store:
@@ -34,6 +35,7 @@ class Store:
         self.folder, self._whole = folder, whole
         self.arrays, self.issue_counts, self.stop_ids = whole.arrays, whole.issue_counts, sorted(whole.stop_ids)
         self.largest_id, self.digest = whole.largest_id, whole.digest
+        self.is_weighted = len(whole.arrays["weights"]) > 0
         self._files = [file.map() for file in whole.mapped]
         self._file_starts = [0, *itertools.accumulate(file.count for file in whole.mapped)]
 
@@ -63,7 +65,7 @@ class Store:
         start, length = int(self._starts[index]), int(arrays["lengths"][index])
         if not self._files:
             run = slice(start, start + length)
-            return Sample(np.asarray(arrays["tokens"][run]), np.asarray(arrays["mask"][run]))
+            return Sample(np.asarray(arrays["tokens"][run]), np.asarray(arrays["mask"][run]), (), self._weights(index))
         if len(arrays["opening_lengths"]) and (opening := int(arrays["opening_lengths"][index])):
             first = self._read(int(arrays["opening_starts"][index]), opening)
             return plain_sample(np.concatenate([first, self._read(start, length - opening)]))
@@ -73,6 +75,16 @@ class Store:
     def _starts(self) -> NDArray[np.int64]:
         lengths = self.arrays["lengths"]
         return self.arrays["starts"] if self._files else np.cumsum(lengths, dtype=np.int64) - lengths
+
+    def _weights(self, index: int) -> NDArray[np.float32] | None:
+        if not (self.is_weighted and self.arrays["has_weights"][index]):
+            return None
+        end = self._weight_ends[index]
+        return np.asarray(self.arrays["weights"][end - self.arrays["lengths"][index] : end])
+
+    @functools.cached_property
+    def _weight_ends(self) -> NDArray[np.int64]:
+        return np.cumsum(self.arrays["lengths"] * self.arrays["has_weights"], dtype=np.int64)
 
     def _read(self, start: int, length: int) -> Ids:
         """`start` counts through the mapped files in turn."""
@@ -126,7 +138,7 @@ def _publish(folder: Path, chunks: Iterable[Chunk]) -> Store:
 def _write_arrays(folder: Path, chunks: Iterable[Chunk]) -> dict[str, Any]:
     """Returns what store.json says of them."""
     whole, sizes = Chunk(), dict.fromkeys(ARRAYS, 0)
-    digests = {name: hashlib.sha256() for name in _TRAINED}
+    digests = {name: hashlib.sha256() for name in (*_TRAINED, *_WEIGHTS)}
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in ARRAYS}
         for chunk in chunks:
@@ -143,11 +155,12 @@ def _write_arrays(folder: Path, chunks: Iterable[Chunk]) -> dict[str, Any]:
             whole.issue_counts.merge(chunk.issue_counts)
             whole.stop_ids |= chunk.stop_ids
             whole.mapped += chunk.mapped
+    hashed = digests if sizes["weights"] else _TRAINED
     return {
         "sizes": sizes,
         "issues": asdict(whole.issue_counts),
         "stop_ids": sorted(whole.stop_ids),
         "largest_id": whole.largest_id,
         "mapped": [asdict(file) for file in whole.mapped],
-        "digest": hashlib.sha256(b"".join(digest.digest() for digest in digests.values())).hexdigest(),
+        "digest": hashlib.sha256(b"".join(digests[name].digest() for name in hashed)).hexdigest(),
     }

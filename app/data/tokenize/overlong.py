@@ -66,4 +66,6 @@ class LengthLimit:
         kept = np.concatenate([np.arange(first), np.arange(len(sample) - last, len(sample))])
         supervised = sample.supervised[kept]
         supervised[:1] = False
-        return Sample(sample.input_ids[kept], supervised)
+        return Sample(
+            sample.input_ids[kept], supervised, weights=None if sample.weights is None else sample.weights[kept]
+        )

@@ -1,1 +1,1 @@
-"""What is measured on held-out data."""
+"""What is measured on held-out data. base.py says what an evaluator is."""

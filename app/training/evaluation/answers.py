@@ -10,11 +10,11 @@ from transformers import PreTrainedTokenizerBase
 from app.data.dataset import Data
 from app.data.sample import Sample
 from app.messages import say
-from app.model.traits import Architecture
+from app.report.findings import ending
 from app.training.engine import Engine
+from app.training.evaluation.generating import generate
 
 _ANSWER_TOKENS = 64
-_PROMPT_CHARACTERS = 400
 _TEXT_PROMPT_TOKENS = 32
 
 
@@ -27,22 +27,19 @@ class Answers:
             if engine.mesh.is_main:
                 say("No sample answers are shown: transformers' `generate` cannot read a prompt bidirectionally.")
         self._engine, self._tokenizer = engine, tokenizer
-        self._context = max(Architecture(engine.model.config).context, data.longest)
         self._prompts: list[list[int]] = []
         self._texts: list[dict[str, str]] = []
         corpus = next(iter(data.held_out.values()), data.inspected)
         for index in range(min(count, len(corpus.lengths))):
             prompt, answer = _first_exchange(corpus.sample(index))
-            shown = tokenizer.decode(prompt)
-            if len(shown) > _PROMPT_CHARACTERS:
-                shown = "…" + shown[-_PROMPT_CHARACTERS:]
+            shown = ending(tokenizer.decode(prompt))
             self._prompts.append(prompt)
             self._texts.append({"prompt": shown, "expected": tokenizer.decode(answer[:_ANSWER_TOKENS])})
 
     def generate(self, when: str, stop_ids: list[int]) -> None:
-        for prompt, texts in zip(self._prompts, self._texts, strict=True):
-            limit = min(_ANSWER_TOKENS, self._context - len(prompt))
-            texts[when] = self._tokenizer.decode(self._engine.generate(prompt, limit, stop_ids))
+        replies = generate(self._engine, self._prompts, _ANSWER_TOKENS, stop_ids, batch_size=1)
+        for reply, texts in zip(replies, self._texts, strict=True):
+            texts[when] = self._tokenizer.decode(reply)
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(self._texts, indent=1), encoding="utf-8")
@@ -51,6 +48,13 @@ class Answers:
         for texts in self._texts:
             for title, text in texts.items():
                 say(f"\n{title.capitalize()}:\n{textwrap.indent(text.strip(), '    ')}")
+
+
+def sample_texts(sample: Sample, tokenizer: PreTrainedTokenizerBase) -> tuple[str, str]:
+    """What comes before its first supervised token, and all from there on."""
+    start = int(sample.supervised.argmax())
+    start = 0 if start == 1 else start  # plain text
+    return tokenizer.decode(sample.input_ids[:start].tolist()), tokenizer.decode(sample.input_ids[start:].tolist())
 
 
 def _first_exchange(sample: Sample) -> tuple[list[int], list[int]]:

@@ -1,0 +1,2 @@
+# A progress bar, metrics.jsonl, and an MLflow run, by default in output_dir/mlflow.db. Needs spanloom[mlflow].
+name: mlflow
