@@ -43,7 +43,7 @@ def published_facts(folder: Path) -> dict[str, dict[str, Any]]:
 
 def check_template(path: Path, facts: dict[str, Any]) -> Verdict:
     try:
-        oracle = _oracle(template_text(load_template(str(path))), facts)
+        oracle = build_oracle(template_text(load_template(str(path))), facts)
     except UserError as error:
         return Verdict(refused={"all": str(error)})
     verdict = Verdict()
@@ -74,7 +74,7 @@ def check_template(path: Path, facts: dict[str, Any]) -> Verdict:
     return verdict
 
 
-def _oracle(source: str, facts: dict[str, Any]) -> Oracle:
+def build_oracle(source: str, facts: dict[str, Any]) -> Oracle:
     """With the tools and variables, if any, without which the template does not render."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     merges = [("Ċ", "Ċ"), ("Ġ", "a"), ("Ċ", "a")]  # so that prompts and answers can merge at their boundary

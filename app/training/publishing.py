@@ -48,8 +48,7 @@ def publish(job: Job, outputs: Outputs, engine: Engine, progress: Progress, stop
             load_weights(engine.model, outputs.checkpoint(best))
             with exported(outputs.best_model, best, adapter_only):
                 if mesh.is_main:
-                    say(
-                        f"The model of step {best}, with the best {Monitor.of(job.config.evaluation).key}, is in {outputs.best_model}"
-                    )
+                    metric = Monitor.of(job.config.evaluation).key
+                    say(f"The model of step {best}, with the best {metric}, is in {outputs.best_model}")
                 if mesh.is_main and best == 0:
                     warn("No evaluation was better than the one before step 1, so the best model is the untrained one.")

@@ -13,8 +13,8 @@ from app.checkpoint.outputs import Outputs
 from app.messages import UserError
 from tests.helpers import ORDERS, TEMPLATES, exported, run, save_tiny, train
 
-SETTINGS = """dataset=chat dataset.split='train[:8]' dataset.eval_split='train[-2:]' train.batch_size=2 optimizer.lr=1e-2
-    train.show_answers=0 checkpoint.every=1 checkpoint.keep=9"""
+SETTINGS = """dataset=chat dataset.split='train[:8]' dataset.eval_split='train[-2:]' train.batch_size=2
+    optimizer.lr=1e-2 train.show_answers=0 checkpoint.every=1 checkpoint.keep=9"""
 
 
 def export(source, out, *overrides):

@@ -5,6 +5,7 @@ import math
 import peft
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from app.messages import UserError
 from tests.helpers import (
@@ -18,7 +19,6 @@ from tests.helpers import (
     reference_loss,
     save_tiny,
     stock_model,
-    tiny_tokenizer,
     train,
     write_lines,
 )
@@ -53,12 +53,11 @@ def test_pefts_adapter_starts_where_it_was_and_trains_on(tmp_path, family, setti
     base = save_tiny(tmp_path / "base", family)
     theirs = saved_by_peft(tmp_path / "theirs", base, **settings)
     train(out := tmp_path / "out", f"model.name_or_path={tmp_path / 'theirs'}", SETTINGS)
-    samples = pairs(load(ORDERS, tiny_tokenizer("forgetful"), split="train[-2:]").train)
+    samples = pairs(load(ORDERS, AutoTokenizer.from_pretrained(base), split="train[-2:]").train)
     ours = peft.PeftModel.from_pretrained(stock_model(base), out / "adapter")
     expected = [reference_loss(model, samples).item() for model in (theirs, ours)]
-    assert [line["eval_loss"] for line in metrics(out)[1]] == pytest.approx(expected, rel=1e-5) and expected[
-        1
-    ] < expected[0]
+    assert [line["eval_loss"] for line in metrics(out)[1]] == pytest.approx(expected, rel=1e-5)
+    assert expected[1] < expected[0]
     torch.testing.assert_close(exported(out / "model"), ours.merge_and_unload().state_dict())
 
 

@@ -1,4 +1,4 @@
-"""Reading calls and text back out of an answer. `app.conformance` does the same with vendors' own templates."""
+"""Reading calls and text back out of an answer. benchmarks/calls.py does the same with vendors' templates."""
 
 import re
 

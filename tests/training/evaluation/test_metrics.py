@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 
+from app import api
 from app.launch.fitting import fitted
 from app.messages import UserError
 from app.training.evaluation.generating import generate
@@ -123,7 +124,7 @@ def test_a_checkpoint_is_scored_as_its_run_scored_it(tmp_path, learnt):
 
 
 def test_without_held_out_data_the_source_is_scored_and_its_records_keep_their_places(tmp_path, qwen):
-    path = write_lines(tmp_path / "d.jsonl", [chat("none"), *LEARNT])
+    path = write_lines(tmp_path / "d.jsonl", [chat("none"), *HELD_OUT[1:4]])
     for number, source in enumerate(
         [f"dataset=chat dataset.path={path} dataset.shuffle_seed=3", f"dataset.eval_path={path}"]
     ):
@@ -176,7 +177,7 @@ def test_a_batch_generates_what_each_prompt_does_alone(tmp_path, family):
 )
 def test_a_mistake_is_refused_before_any_step(tmp_path, qwen, settings, message):
     with pytest.raises(UserError, match=message):
-        train(tmp_path, f"model.name_or_path={qwen} dataset.max_records=4", settings)
+        api.train([f"output_dir={tmp_path}", f"model.name_or_path={qwen}", "dataset.max_records=4", *settings.split()])
     assert not (tmp_path / "metrics.jsonl").exists()
 
 
