@@ -13,5 +13,10 @@ def require_extra(package: str, extra: str, setting: str) -> None:
 
 def quiet_torchao_import() -> None:
     """transformers imports torchao wherever it is installed, which then warns of kernels that Spanloom never uses."""
-    logging.getLogger("torchao").addFilter(lambda record: not record.getMessage().startswith("Failed to load"))
-    logging.getLogger("torch.utils._pytree").addFilter(lambda record: "Enum subclass" not in record.getMessage())
+    _drop_from_log("torchao", "Failed to load")
+    _drop_from_log("torchao.kernel.intmm", "Detected no triton")
+    _drop_from_log("torch.utils._pytree", "Enum subclass")
+
+
+def _drop_from_log(logger: str, text: str) -> None:
+    logging.getLogger(logger).addFilter(lambda record: text not in record.getMessage())

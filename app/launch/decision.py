@@ -46,7 +46,7 @@ def verdict(job: Job, device: Device, plan: Plan, steps: int) -> str:
     if plan.need <= device.memory:
         opening = f"The job barely fits: {need}, which leaves little room for the estimate's error."
     else:
-        opening = f"The job does not fit: even at its leanest, {need}."
+        opening = f"The job does not fit, even at its leanest settings: {need}."
     found = alternatives(job, device, steps)
     if not found:
         return f"{opening} No other layout or method is enough. Lower dataset.max_length, or take a smaller model."

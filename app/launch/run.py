@@ -28,7 +28,8 @@ from app.launch.storage import check_disk
 from app.launch.sweep_jobs import SweepJob, record_job
 from app.launch.trackers import require_tracker, tracked
 from app.messages import Stopped, UserError, say, silenced
-from app.report.metrics import following
+from app.report.metrics import following, read_metrics
+from app.report.results import headline
 from app.report.run import ReportRefresher
 from app.training.job import Job, RankPayload
 from app.training.rank import be_rank
@@ -77,7 +78,7 @@ def run_job(config: Config, sweep: SweepJob | None = None) -> Outputs | None:
             raise Stopped(signal)
     if not cluster.leads:
         return None
-    say(f"\nThe model is in {outputs.model}, and the report beside it.")
+    _say_results(config, outputs)
     return outputs
 
 
@@ -92,6 +93,14 @@ def choose_start(
     execution = plan_execution(job, device, run.batches, run.steps)
     check_disk(job, run.steps)
     return StartState(outputs, run, progress, execution)
+
+
+def _say_results(config: Config, outputs: Outputs) -> None:
+    if evaluations := [line for line in read_metrics(outputs.metrics)[0] if "eval_loss" in line]:
+        say("\nOn held-out data:")
+        for result in headline(config, evaluations):
+            say(f"  {result.title}: {result}")
+    say(f"\nThe model is in {outputs.model}, and the report beside it.")
 
 
 def _hardware(cluster: ClusterEnv) -> Hardware:

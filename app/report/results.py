@@ -28,6 +28,10 @@ class Result(NamedTuple):
     """None if it was measured once."""
     first_step: str
 
+    def __str__(self) -> str:
+        before = f"{self.first} at step {self.first_step}; " if self.first else ""
+        return f"{before}{self.last} at step {self.last_step}"
+
 
 def title_of(key: str) -> str:
     return _TITLES.get(key, key.removeprefix("eval_"))
@@ -51,8 +55,7 @@ def headline(config: Config, lines: list[Line]) -> list[Result]:
 def summary(config: Config, lines: list[Line]) -> dict[str, str]:
     steps = [line for line in lines if "loss" in line]
     found = {"Steps": f"{lines[-1]['step']:,}" + (", when it stopped early" if "stopped_early" in lines[-1] else "")}
-    for title, last, last_step, first, first_step in headline(config, lines):
-        found[title] = (f"{first} at step {first_step}; " if first else "") + f"{last} at step {last_step}"
+    found |= {result.title: str(result) for result in headline(config, lines)}
     if not steps:
         return found
     tokens, seconds = (sum(line[key] for line in steps) for key in ("tokens", "seconds"))

@@ -5,6 +5,7 @@ import re
 import shlex
 
 import pytest
+import torch
 from hydra._internal.utils import get_args_parser
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
@@ -12,7 +13,7 @@ from app.cli.arguments import flags_last, quoted
 from app.cli.composition import for_hydra
 from app.config.validation.run import validate_training
 from app.conformance.__main__ import build_parser
-from tests.helpers import ORDERS, ROOT, configure, read_lines, run, write_lines
+from tests.helpers import ORDERS, ROOT, chat, configure, exported, read_lines, run, write_lines
 
 # In a code block or in inline code. Square brackets after the command are a synopsis, not a command.
 _COMMAND = re.compile(r"(?:python -m app\.|^spanloom )(\w+)(?!\w| +\[)([^`\n]*)", re.M)
@@ -77,14 +78,23 @@ def test_a_command_parses_and_composes(monkeypatch, name, words):
             validate_training(config)
 
 
-@pytest.mark.parametrize(("name", "words"), README, ids=lambda value: "".join(value)[:60])
 @pytest.mark.long
-def test_a_command_of_the_readme_runs_on_a_tiny_model(tmp_path, qwen, name, words):
-    write_lines(tmp_path / "chats.jsonl", read_lines(ORDERS)[:8])
-    small = [f"model.name_or_path={qwen}", "train.max_steps=1", "train.show_answers=0"]
-    said = run(name, *words, *small, cwd=tmp_path).stdout
-    if name == "preview":
-        assert "TRAIN" in said
-    else:
-        sweep = jobs([word for word in words if not word.startswith("-")])
-        assert len(list(tmp_path.glob("**/model/model.safetensors"))) == len(sweep)
+def test_the_readmes_commands_run_in_turn_on_a_tiny_model(tmp_path, qwen):
+    orders = read_lines(ORDERS)
+    for at, name in enumerate(("chats", "more_chats", "test")):
+        write_lines(tmp_path / f"{name}.jsonl", orders[4 * at : 4 * at + 4])
+    pair = {"prompt": chat("Tea")["messages"], "chosen": "1x tea", "rejected": "No"}
+    write_lines(tmp_path / "pairs.jsonl", [pair])
+    (tmp_path / "corpus.txt").write_text("The kitchen reads each ticket once.\n")
+
+    for name, words in README:
+        small = [] if re.search("(path|run)=runs/", " ".join(words)) else [f"model.name_or_path={qwen}"]
+        small += ["train.max_steps=1", "train.show_answers=0"] if name == "train" else []
+        before = len(list(tmp_path.glob("**/model.safetensors")))
+        said = run(name, *words, *small, cwd=tmp_path).stdout
+        exports = len(jobs([word for word in words if not word.startswith("-")])) if name in ("train", "export") else 0
+        assert len(list(tmp_path.glob("**/model.safetensors"))) == before + exports
+        assert {"preview": "TRAIN", "evaluate": "eval_exact_match"}.get(name, " is in ") in said
+
+    merged = {name: tensor.bfloat16().float() for name, tensor in exported(tmp_path / "runs/dpo/model").items()}
+    torch.testing.assert_close(exported(tmp_path / "models/final"), merged, rtol=0, atol=0)

@@ -123,6 +123,12 @@ def test_a_checkpoint_is_scored_as_its_run_scored_it(tmp_path, learnt):
         )
 
 
+def test_a_run_ends_by_saying_its_metrics_before_and_after(tmp_path, learnt, capsys):
+    folder, held_out = learnt
+    train(tmp_path, f"model.name_or_path={folder}/model dataset.path={folder}/train.jsonl optimizer.lr=1", held_out)
+    assert "On held-out data:\n  Exact match: 66.7% at step 0; 0.0% at step 1\n" in capsys.readouterr().out
+
+
 def test_without_held_out_data_the_source_is_scored_and_its_records_keep_their_places(tmp_path, qwen):
     path = write_lines(tmp_path / "d.jsonl", [chat("none"), *HELD_OUT[1:4]])
     for number, source in enumerate(
