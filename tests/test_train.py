@@ -78,7 +78,7 @@ def test_a_whole_run_matches_a_plain_loop(tmp_path, qwen, layout):
     a, b = samples("-5:"), samples("20:21")
     losses = {key: reference_loss(model, held).item() for key, held in {"": a + b, "/a": a, "/b": b}.items()}
     assert [line["step"] for line in evaluations] == [0, 4, 6]
-    assert evaluations[-1] == pytest.approx({"step": 6} | {f"eval_loss{k}": v for k, v in losses.items()}, rel=1e-5)
+    assert {key: evaluations[-1][f"eval_loss{key}"] for key in losses} == pytest.approx(losses, rel=1e-5)
 
     folder = tmp_path / "out" / "model"
     exported, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
@@ -102,7 +102,7 @@ def test_a_sweep_over_cp_and_precision_with_wandb(tmp_path, qwen, wandb_runs):
     ranked = sorted(range(4), key=lambda job: metrics(folders[job])[1][-1]["eval_loss"])
     [page] = tmp_path.glob("multirun/*/*/sweep.html")
     assert re.findall(r"^(\d) +\d\.\d{4} ", result.stdout, re.M) == list(map(str, ranked))
-    assert re.findall(r"<tr><td>(\d)", page.read_text()) == list(map(str, ranked))
+    assert re.findall(r"<tr><td[^>]*>(\d)", page.read_text()) == list(map(str, ranked))
 
     runs = [wandb_runs(folder) for folder in folders]
     assert [(found["exit_code"], found["losses"]) for [found] in runs] == [(0, curve) for curve in losses]

@@ -127,10 +127,17 @@ class ModelWithLoss(nn.Module):
         return F.cross_entropy(logits.float(), input_ids[1:], reduction="none")
 
     @torch.no_grad()
-    def generate(self, prompts: Tensor, mask: Tensor, settings: GenerationConfig, synced: bool) -> Tensor:
-        """The tokens that follow left-padded prompts. `synced` keeps the ranks of a sharded model in step."""
+    def generate(self, prompts: Tensor, mask: Tensor, settings: GenerationConfig, synced: bool, shared: int) -> Tensor:
+        """The tokens that follow some prompts, whose first `shared` tokens are the same and are computed once.
+
+        Any padding comes right after those. `synced` keeps the ranks of a sharded model in step.
+        """
         with self.own_attention(), self._autocast():
-            output = self.model.generate(prompts, attention_mask=mask, generation_config=settings, synced_gpus=synced)
+            inputs: dict[str, Any] = {"attention_mask": mask}
+            if shared:
+                inputs["past_key_values"] = self._backbone[0](prompts[:1, :shared], use_cache=True).past_key_values
+                inputs["past_key_values"].batch_repeat_interleave(len(prompts))
+            output = self.model.generate(prompts, **inputs, generation_config=settings, synced_gpus=synced)
         return output[:, prompts.shape[1] :]
 
     @contextmanager

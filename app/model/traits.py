@@ -263,6 +263,13 @@ class ModelTraits:
         return not Architecture(self.model.config).scales_queries_by_index
 
     @property
+    def ignores_inner_padding(self) -> bool:
+        """The same for padding after a prefix. A window would count it, and a wrapper may keep its own positions."""
+        architecture = Architecture(self.model.config)
+        sees_all_keys = not (architecture.sliding_window or architecture.attention_chunk or self.is_recurrent)
+        return self.ignores_left_padding and self.takes_positions and sees_all_keys and not architecture.is_wrapper
+
+    @property
     def _is_only_recurrent(self) -> bool:
         return self.is_recurrent and not any("Attention" in type(m).__name__ for m in self.backbone.modules())
 

@@ -208,7 +208,7 @@ def test_version_1_of_the_format(tmp_path, unbroken):
     saved = json.loads((folder / MANIFEST).read_text())
     assert saved["version"] == 1 and set(saved["progress"]) == {"step", "position", "best_step", "best_loss"}
     assert set(saved["progress"]["position"]) == {"epoch", "window", "steps", "cursors"}
-    assert set(saved["run"]) == {"id", "steps", "batches", "identity"}
+    assert set(saved["run"]) == {"id", "steps", "batches", "identity", "stop_ids"}  # the last is optional
     names = set(dcp.FileSystemReader(folder).read_metadata().state_dict_metadata)
     fields = [f"optimizer/model.norm.weight/{field}" for field in ("step", "exp_avg", "exp_avg_sq")]
     assert {"model/model.norm.weight", *fields, "random/2/cpu"} <= names

@@ -78,7 +78,8 @@ def test_layers_are_recomputed_only_where_a_sample_would_not_fit(plan, capsys):
     assert not plan("documents")[0].memory.activation_checkpointing
     assert plan("documents", gib=24)[0].memory.activation_checkpointing
     assert "may not fit" not in capsys.readouterr().err
-    assert not plan("documents", "train.activation_checkpointing=false", gib=24)[0].memory.activation_checkpointing
+    refused = "train.activation_checkpointing=false", "train.tile_mlp=false"
+    assert not plan("documents", *refused, gib=24)[0].memory.activation_checkpointing
     assert "may not fit" in capsys.readouterr().err
 
 

@@ -25,7 +25,7 @@ def sweep(tmp_path, qwen, monkeypatch, capsys):
     def run(overrides):
         given = {word.partition("=")[0]: word for word in [*small.split(), *overrides.split()]}
         monkeypatch.setattr(sys, "argv", ["train", *given.values()])
-        with in_this_process(), mock.patch("app.launch.run.write_report"), mock.patch("app.report.page._draw"):
+        with in_this_process(), mock.patch("app.report.charts._chart", return_value=""):
             runpy.run_module("app.train", run_name="__main__")
         run.said = capsys.readouterr().out
         return {

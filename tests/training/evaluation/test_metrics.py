@@ -38,6 +38,7 @@ HELD_OUT = [
     chat("Hi", "<b>No</b>"),
     chat("Two teas", CALL | {"tool_calls": [{"name": "pour", "arguments": {}}]}),
 ]
+LEFT_OUT = ("qwen3_5", "dory")  # one is listed already, and transformers cannot generate with the other in eager mode
 OWN_METRIC = """
 def as_long(record, expected, generated):
     assert "messages" in record
@@ -52,10 +53,10 @@ def fussy(record, expected, generated):
 def learnt(tmp_path_factory):
     """A run that knows `LEARNT` by heart, and its settings for the data."""
     folder = tmp_path_factory.mktemp("learnt")
-    (folder / "own.py").write_text(OWN_METRIC)
+    (folder / "scores.py").write_text(OWN_METRIC)
     write_lines(folder / "train.jsonl", LEARNT)
     held_out = f"""dataset=chat dataset.eval_path={write_lines(folder / "held.jsonl", HELD_OUT)}
-        evaluation.metrics=[exact_match,tool_call,{folder}/own.py:as_long]"""
+        evaluation.metrics=[exact_match,tool_call,{folder}/scores.py:as_long]"""
     base = save_tiny(folder / "base", chat="appending")
     train(
         folder,
@@ -154,18 +155,36 @@ def test_each_pair_of_a_dpo_run_has_its_own_loss(tmp_path, qwen):
     [
         *FAMILIES,
         "qwen3_5",
-        *(pytest.param(name, marks=pytest.mark.long) for name in OTHER_FAMILIES | SHRUNK if name != "qwen3_5"),
+        *(pytest.param(name, marks=pytest.mark.long) for name in OTHER_FAMILIES | SHRUNK if name not in LEFT_OUT),
     ],
 )
 def test_a_batch_generates_what_each_prompt_does_alone(tmp_path, family):
     layout = fitted(
         configure(f"model.name_or_path={save_tiny(tmp_path, family)}", "dataset.max_length=64")
     ).collator.layout
-    prompts = [list(range(20, 20 + length)) for length in (23, 3, 11, 11)]
     stock, engine = tiny_model(family).eval(), engine_on_one_rank(tiny_model(family), f"collator={layout}")
     settings = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": 1, "pad_token_id": 0}
-    alone = [stock.generate(torch.tensor([ids]), **settings)[0, len(ids) :].tolist() for ids in prompts]
-    assert generate(engine, prompts, 6, [1], batch_size=4) == alone
+    for common in ([], list(range(60, 93))):
+        prompts = [[*common, *range(first, first + size)] for first, size in ((20, 23), (20, 3), (30, 11), (40, 11))]
+        alone = [stock.generate(torch.tensor([ids]), **settings)[0, len(ids) :].tolist() for ids in prompts]
+        assert generate(engine, prompts, 6, [1], batch_size=4) == alone
+
+
+@pytest.mark.long
+def test_ranks_with_unequal_batches_share_a_prefix_and_keep_in_step(tmp_path):
+    rows = [chat("Z" * size, "a", system="Qz" * 40) for size in (1, 2, 3, 5, 9)]
+    settings = f"""model.name_or_path={save_tiny(tmp_path / "base", "qwen3_moe")} evaluation.metrics=[exact_match]
+        dataset.eval_path={write_lines(tmp_path / "d.jsonl", rows)}"""
+    layouts = "collator=bshd", "parallel.dp=2 parallel.shard=true parallel.ep=2 evaluation.batch_size=2"
+    alone, shared = (evaluate(tmp_path / str(at), settings, layout).records for at, layout in enumerate(layouts))
+    assert [line["generated"] for line in shared] == [line["generated"] for line in alone]
+
+
+def test_the_prompts_common_prefix_is_computed_once():
+    engine, seen = engine_on_one_rank(tiny_model("llama")), []
+    engine.model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].numel()))
+    generate(engine, [[*range(60, 160), last] for last in (1, 2, 3)], 1, [], batch_size=4)
+    assert sum(seen) == 100 + 3
 
 
 @pytest.mark.parametrize(
@@ -190,11 +209,11 @@ def test_a_mistake_is_refused_before_any_step(tmp_path, qwen, settings, message)
 def test_a_run_is_saved_when_the_users_metric_fails(tmp_path, learnt):
     folder, _ = learnt
     data = f"dataset=chat dataset.path={folder}/held.jsonl dataset.eval_path={folder}/train.jsonl"
-    with pytest.raises(UserError, match=r"fussy raised ZeroDivisionError.*own.py:7.* on .*train.jsonl:\d"):
+    with pytest.raises(UserError, match=r"fussy raised ZeroDivisionError.*scores.py:7.* on .*train.jsonl:\d"):
         train(
             tmp_path,
             f"model.name_or_path={folder}/model optimizer.lr=1",
             data,
-            f"evaluation.metrics=[{folder}/own.py:fussy]",
+            f"evaluation.metrics=[{folder}/scores.py:fussy]",
         )
     assert (tmp_path / "checkpoints" / "step-00000001").exists()
