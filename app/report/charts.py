@@ -12,6 +12,7 @@ Charts = Mapping[str, Mapping[str, Curve]]
 """Curves by their labels, by the title of their chart."""
 
 _MOST_POINTS, _MOST_MARKED, _MOST_BINS = 1000, 30, 40
+_LOOK = {"axes.spines.top": False, "axes.spines.right": False, "font.size": 10, "axes.formatter.limits": (-3, 5)}
 
 
 def line_charts(charts: Charts) -> dict[str, str]:
@@ -59,7 +60,7 @@ def _chart(title: str, x_label: str, draw: Callable[[Any], None]) -> str:
 
     lines = cycler(linestyle=["-", "--", ":"]) * cycler(color=colormaps["tab10"](range(10)).tolist())
     style = {"svg.fonttype": "none", "text.parse_math": False, "text.usetex": False, "axes.prop_cycle": lines}
-    with rc_context(style | {"axes.spines.top": False, "axes.spines.right": False, "font.size": 10}):
+    with rc_context(style | _LOOK):
         figure = Figure((5, 3))
         axes = figure.add_axes((0.14, 0.16, 0.83, 0.7))
         draw(axes)

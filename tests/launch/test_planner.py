@@ -78,8 +78,8 @@ def test_layers_are_recomputed_only_where_a_sample_would_not_fit(plan, capsys):
     assert not plan("documents")[0].memory.activation_checkpointing
     assert plan("documents", gib=24)[0].memory.activation_checkpointing
     assert "may not fit" not in capsys.readouterr().err
-    refused = "train.activation_checkpointing=false", "train.tile_mlp=false"
-    assert not plan("documents", *refused, gib=24)[0].memory.activation_checkpointing
+    given = "train.activation_checkpointing=false train.tile_mlp=false"
+    assert not plan("documents", given, gib=24)[0].memory.activation_checkpointing
     assert "may not fit" in capsys.readouterr().err
 
 
