@@ -33,6 +33,11 @@ class ProgressBar:
     def __exit__(self, *_: object) -> None:
         self._bar.close()
 
+    def restart_clock(self) -> None:
+        """Before the first `advance`: the time so far says nothing of the time that is left."""
+        self._began = time.monotonic()
+        self._bar.unpause()
+
     def advance(self, status: str = "") -> None:
         self._done += 1
         if status:

@@ -1,12 +1,13 @@
 """What building, reading and writing a model needs of transformers' private names."""
 
+import inspect
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import Cache, GenerationMixin, PreTrainedModel
 from transformers.utils import cached_file
 
 
@@ -20,6 +21,12 @@ def attention_implementation(model: PreTrainedModel) -> str:
 
 def can_replace_attention(model: PreTrainedModel) -> bool:
     return model._can_set_attn_implementation()
+
+
+def cache_argument(cache: Cache) -> dict[str, Cache]:
+    """For `generate`. Newer versions of transformers have renamed it, and warn of the old name."""
+    is_renamed = "cache" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
+    return {"cache" if is_renamed else "past_key_values": cache}
 
 
 def find_file(model: str, name: str, revision: str | None, required: bool) -> str | None:

@@ -8,10 +8,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import Cache, GenerationConfig, PreTrainedModel
 
 from app.batching.microbatch import MicroBatch, Targets
-from app.compat.models import attention_implementation, can_replace_attention
+from app.compat.models import attention_implementation, cache_argument, can_replace_attention
 from app.model.experts.aux_loss import summed_aux_loss
 from app.model.experts.load import ExpertLoad
 from app.model.head import ChunkedHead, LogitTransform
@@ -135,8 +135,10 @@ class ModelWithLoss(nn.Module):
         with self.own_attention(), self._autocast():
             inputs: dict[str, Any] = {"attention_mask": mask}
             if shared:
-                inputs["past_key_values"] = self._backbone[0](prompts[:1, :shared], use_cache=True).past_key_values
-                inputs["past_key_values"].batch_repeat_interleave(len(prompts))
+                outputs = self._backbone[0](prompts[:1, :shared], use_cache=True)
+                [cache] = (value for value in outputs.values() if isinstance(value, Cache))
+                cache.batch_repeat_interleave(len(prompts))
+                inputs |= cache_argument(cache)
             output = self.model.generate(prompts, **inputs, generation_config=settings, synced_gpus=synced)
         return output[:, prompts.shape[1] :]
 

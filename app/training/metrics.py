@@ -45,6 +45,8 @@ class Metrics:
             self._bar.write(f"Held out, at step {step}: {listed(results)}")
             if reason_to_stop:
                 self._bar.write(f"Stopping early: {reason_to_stop}")
+            if step == 0:
+                self._bar.restart_clock()
 
     def has_evaluation(self, step: int) -> bool:
         return self._active and step in series(read_metrics(self._path)[0], "eval_loss")[0]

@@ -180,6 +180,7 @@ def test_ranks_with_unequal_batches_share_a_prefix_and_keep_in_step(tmp_path):
     assert [line["generated"] for line in shared] == [line["generated"] for line in alone]
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
 def test_the_prompts_common_prefix_is_computed_once():
     engine, seen = engine_on_one_rank(tiny_model("llama")), []
     engine.model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].numel()))
