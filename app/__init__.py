@@ -1,5 +1,5 @@
 """Spanloom: fine-tune Hugging Face causal language models."""
 
-from app.extras import quiet_torchao_import
+from app.extras import quiet_optional_imports
 
-quiet_torchao_import()
+quiet_optional_imports()

@@ -11,8 +11,9 @@ def require_extra(package: str, extra: str, setting: str) -> None:
         raise UserError(f"{setting} needs {package}, which is not installed. Run `pip install 'spanloom[{extra}]'`.")
 
 
-def quiet_torchao_import() -> None:
-    """transformers imports torchao wherever it is installed, which then warns of kernels that Spanloom never uses."""
+def quiet_optional_imports() -> None:
+    """transformers and peft import these wherever they are installed. They warn of kernels that Spanloom never uses."""
+    _drop_from_log("bitsandbytes.backends.cpu.ops", "gemm_4bit_forward")
     _drop_from_log("torchao", "Failed to load")
     _drop_from_log("torchao.kernel.intmm", "Detected no triton")
     _drop_from_log("torch.utils._pytree", "Enum subclass")

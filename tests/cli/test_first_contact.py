@@ -90,4 +90,4 @@ def test_own_recipes_come_from_the_working_folder_or_a_file(tmp_path, monkeypatc
 @pytest.mark.long
 def test_an_installed_extra_adds_no_warning_to_a_run_that_does_not_use_it(tmp_path, qwen):
     said = run("train", f"model.name_or_path={qwen}", "lora.rank=2", "train.dry_run=true", cwd=tmp_path)
-    assert not [word for word in ("torchao", "triton", "Enum") if word in said.stdout + said.stderr]
+    assert not [word for word in ("torchao", "bitsandbytes", "triton", "Enum") if word in said.stdout + said.stderr]
