@@ -63,6 +63,7 @@ def spanloom(*arguments, cwd):
     return subprocess.run([*words, *arguments], cwd=cwd, env=variables, capture_output=True, text=True, timeout=500)
 
 
+@pytest.mark.long
 def test_the_command_trains_from_a_project_with_its_own_app_package(tmp_path, qwen):
     """The data is streamed, so the ranks too must load the project's transform."""
     (tmp_path / "app").mkdir()

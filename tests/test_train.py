@@ -42,7 +42,11 @@ def test_the_main_recipe_trains_smollm2(tmp_path, smollm2):
 
 
 @pytest.mark.parametrize(
-    "layout", ["+recipe=qwen_bshd parallel.dp=2", "+recipe=qwen_cp collator=packed collator.max_tokens=256"]
+    "layout",
+    [
+        pytest.param("+recipe=qwen_bshd parallel.dp=2", marks=pytest.mark.long),
+        "+recipe=qwen_cp collator=packed collator.max_tokens=256",
+    ],
 )
 def test_a_whole_run_matches_a_plain_loop(tmp_path, qwen, layout):
     """Two epochs, each with a short last step; clipping, decay, a schedule, two held-out sets and the export."""

@@ -64,6 +64,7 @@ def finished(tmp_path_factory, qwen):
     return out
 
 
+@pytest.mark.long
 def test_any_step_is_exported_in_any_type_while_another_job_holds_the_folder(tmp_path, finished):
     before = {path: path.stat().st_mtime_ns for path in finished.rglob("*") if path.name != ".lock"}
     with Outputs(finished).claimed():

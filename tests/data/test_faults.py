@@ -41,6 +41,7 @@ def test_a_read_error_is_retried_from_the_last_row(tmp_path, monkeypatch, capsys
             list(rows)
 
 
+@pytest.mark.long
 def test_ranks_that_read_different_records_save_and_stop(tmp_path, qwen):
     (code := tmp_path / "t.py").write_text(
         "import os\ndef f(row):\n    return None if row['id'] == 5 and os.environ.get('RANK') == '1' else row"

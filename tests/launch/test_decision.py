@@ -30,7 +30,13 @@ def dry_run(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("model", "overrides", "tokens", "expected"),
     [
-        ("Qwen3-8B", "train.device_memory=14", 4096, ["lora.rank=16 model.quantize=nf4", "parallel.dp="]),
+        pytest.param(
+            "Qwen3-8B",
+            "train.device_memory=14",
+            4096,
+            ["lora.rank=16 model.quantize=nf4", "parallel.dp="],
+            marks=pytest.mark.long,
+        ),
         ("Qwen3-8B", "train.device_memory=79 parallel.dp=4", 4096, ["parallel.shard=true"]),
         ("Qwen3-0.6B", "train.device_memory=16 train.activation_checkpointing=false", 16384, ["checkpointing=null"]),
         ("Qwen3-0.6B", "train.device_memory=8 parallel.dp=4 lora.rank=8", 2**17, ["parallel.cp="]),

@@ -10,7 +10,8 @@ TRANSFORMS = [(1.0, None), (0.25, None), (2.0, 1.5)]
 
 @pytest.mark.parametrize(
     ("count", "scale", "softcap", "compiled"),
-    [(count, *transform, False) for count in (0, 1, 23) for transform in TRANSFORMS] + [(23, 2.0, 1.5, True)],
+    [(count, *transform, False) for count in (0, 1, 23) for transform in TRANSFORMS]
+    + [pytest.param(23, 2.0, 1.5, True, marks=pytest.mark.long)],
 )
 def test_chunks_match_plain_cross_entropy(monkeypatch, count, scale, softcap, compiled):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 5 * 50)

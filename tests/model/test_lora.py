@@ -48,6 +48,7 @@ def answer(model, tokenizer):
     return tokenizer.decode(output[0, prompt["input_ids"].shape[1] :])
 
 
+@pytest.mark.long
 def test_an_adapter_on_a_base_model_learns_to_stop_and_resumes_in_another_layout(tmp_path, base):
     out = tmp_path / "out"
     settings = [base, "lora.rank=4 checkpoint.every=38 optimizer.eps=1e-5"]

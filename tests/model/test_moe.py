@@ -59,6 +59,7 @@ def test_a_dense_model_has_nothing_to_balance(qwen):
         prepare_job(resolved(f"model.name_or_path={qwen}", "objective.balance_weight=0.01"))
 
 
+@pytest.mark.long
 def test_the_recipe_trains_a_tiny_mixture_on_a_stand_in_for_the_hub_set(tmp_path, capsys):
     model, hub = save_tiny(tmp_path / "model", "qwen3_moe"), tmp_path / "hub"
     hub.mkdir()

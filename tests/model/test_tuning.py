@@ -114,6 +114,7 @@ def compiled_gradients(model, *overrides):
     return data
 
 
+@pytest.mark.long
 def test_compiled_and_recomputed_layers_match_the_stock_model():
     model, stock = tiny_model("qwen3"), tiny_model("qwen3")
     data = compiled_gradients(model, "train.activation_checkpointing=true")

@@ -47,6 +47,7 @@ def preferences(tmp_path):
     return write_lines(tmp_path / "pairs.jsonl", pairs)
 
 
+@pytest.mark.long
 def test_dpo_keeps_the_original_weights_as_its_reference(tmp_path, preferences, capfd):
     folder = save_tiny(tmp_path / "model", attention_dropout=0.5)
     out, settings = (
@@ -97,6 +98,7 @@ def test_what_cannot_train_is_refused_at_the_start(tmp_path, qwen, overrides, me
         prepare_job(resolve(config))
 
 
+@pytest.mark.long
 def test_a_stream_saves_at_a_lost_shard_and_goes_on_in_another_layout(tmp_path, qwen, capfd):
     """Semi-causal, so that the spans too must be the same after a resume."""
     (folder := tmp_path / "shards").mkdir()

@@ -13,6 +13,7 @@ from tests.helpers import TEMPLATES, chat, configure, load, marked, pairs, read_
 HOSTILE = "\x1b[2J[bold]<script>alert(1)</script>"
 
 
+@pytest.mark.long
 def test_preview_and_prepare_need_no_weights(tmp_path, qwen):
     shutil.copytree(qwen, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     rows = [

@@ -48,7 +48,7 @@ def benches(tmp_path_factory):
 @pytest.mark.parametrize(
     ("layout", "case"),
     [
-        pytest.param(layout, case, marks=[] if layout in ("one", "ep2") else pytest.mark.long)
+        pytest.param(layout, case, marks=[] if layout == "one" else pytest.mark.long)
         for layout, cases in LAYOUTS.items()
         for case in cases
     ],

@@ -47,6 +47,7 @@ class Slowing(torch.optim.Optimizer):
 PLAIN = "optimizer.schedule=constant optimizer.warmup_steps=0 optimizer.max_grad_norm=null train.show_answers=0"
 
 
+@pytest.mark.long
 def test_simpo_with_sgd_under_cp_matches_a_plain_loop_and_resumes_from_its_saved_config(tmp_path, qwen, monkeypatch):
     monkeypatch.chdir(ROOT)
     rows = [row["messages"] for row in read_lines(ORDERS)[:6]]
