@@ -191,18 +191,26 @@ def _hub_options(model: ModelConfig) -> dict[str, Any]:
     return {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
 
 
+def _refuse_a_run(path: Path, key: str) -> None:
+    """A run's folder, its checkpoints and each of those are easily taken for its model."""
+    if any(path.glob("*config.json")):
+        return
+    run = path.parent if any(path.glob("step-*/checkpoint.json")) else path
+    exported = run / "model"
+    fixes = [f"The run's model is in {exported}."] if (exported / "config.json").exists() else []
+    if (run / "checkpoint.json").exists() or any(run.glob("checkpoints/step-*")):
+        command = f"python -m app.export {shlex.quote(f'export.run={run}')} output_dir=FOLDER"
+        fixes.append(f"To make a model of a checkpoint, run\n  {command}")
+    if fixes:
+        raise UserError(f"{key}: {path} holds a run or its checkpoints, not a model. {' '.join(fixes)}")
+
+
 @contextmanager
 def fetching(name: str, what: str, key: str) -> Iterator[str]:
     path = Path(name).expanduser()
     if not path.exists() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise UserError(f"{key}: there is no folder {name}.")
-    if (path / "checkpoint.json").exists() or (
-        any(path.glob("checkpoints/step-*")) and not any(path.glob("*config.json"))
-    ):
-        raise UserError(
-            f"{key}: {name} holds a run or its checkpoint, not a model. To make a model of it, run\n"
-            f"  python -m app.export {shlex.quote(f'export.run={name}')} output_dir=FOLDER"
-        )
+    _refuse_a_run(path, key)
     try:
         yield str(path)
     except (OSError, ValueError, SafetensorError) as error:

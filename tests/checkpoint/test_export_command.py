@@ -100,7 +100,15 @@ def test_a_mistake_writes_nothing(tmp_path, finished, override, message):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_checkpoint_given_as_the_model_gets_the_command_that_exports_it(tmp_path, finished):
-    checkpoint = finished / "checkpoints" / "step-00000002"
-    with pytest.raises(UserError, match=f"python -m app.export export.run={checkpoint} output_dir="):
-        train(tmp_path, f"model.name_or_path={checkpoint}")
+@pytest.mark.parametrize(
+    ("given", "to_export"), [("checkpoints/step-00000002", "checkpoints/step-00000002"), ("checkpoints", ""), ("", "")]
+)
+def test_a_checkpoint_given_as_the_model_gets_the_command_that_exports_it(tmp_path, finished, given, to_export):
+    with pytest.raises(UserError, match=f"python -m app.export export.run={finished / to_export} output_dir="):
+        train(tmp_path, f"model.name_or_path={finished / given}")
+
+
+def test_a_run_given_as_the_model_names_its_export_even_without_checkpoints(tmp_path, finished):
+    shutil.copytree(finished, folder := tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    with pytest.raises(UserError, match=f"The run's model is in {folder / 'model'}.$"):
+        train(tmp_path / "out", f"model.name_or_path={folder}")
