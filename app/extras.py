@@ -1,9 +1,8 @@
 """The optional packages that some settings need."""
 
 import importlib.util
-import logging
 
-from app.messages import UserError
+from app.messages import UserError, drop_from_log
 
 
 def require_extra(package: str, extra: str, setting: str) -> None:
@@ -13,11 +12,7 @@ def require_extra(package: str, extra: str, setting: str) -> None:
 
 def quiet_optional_imports() -> None:
     """transformers and peft import these wherever they are installed. They warn of kernels that Spanloom never uses."""
-    _drop_from_log("bitsandbytes.backends.cpu.ops", "gemm_4bit_forward")
-    _drop_from_log("torchao", "Failed to load")
-    _drop_from_log("torchao.kernel.intmm", "Detected no triton")
-    _drop_from_log("torch.utils._pytree", "Enum subclass")
-
-
-def _drop_from_log(logger: str, text: str) -> None:
-    logging.getLogger(logger).addFilter(lambda record: text not in record.getMessage())
+    drop_from_log("bitsandbytes.backends.cpu.ops", "gemm_4bit_forward")
+    drop_from_log("torchao", "Failed to load")
+    drop_from_log("torchao.kernel.intmm", "Detected no triton")
+    drop_from_log("torch.utils._pytree", "Enum subclass")

@@ -1,6 +1,7 @@
 """What Spanloom says to its user."""
 
 import io
+import logging
 import os
 import re
 import signal
@@ -65,3 +66,8 @@ def silenced() -> Iterator[None]:
 
 def warn(text: str) -> None:
     print(f"Warning: {printable(text)}", file=sys.stderr, flush=True)
+
+
+def drop_from_log(logger: str, text: str) -> None:
+    """Leave out a library's warning that a user of Spanloom cannot act on."""
+    logging.getLogger(logger).addFilter(lambda record: text not in record.getMessage())

@@ -14,7 +14,11 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
+from app.messages import drop_from_log
 from app.model.experts.function import Compute, unsorted, use_own_function
+
+# The export gathers each expert tensor over FSDP's ranks and then over EP's. On every rank, torch calls that slow.
+drop_from_log("torch.distributed.tensor._redistribute", "sequential all_gather")
 
 
 def split_experts(experts: nn.Module, ranks: DeviceMesh) -> None:

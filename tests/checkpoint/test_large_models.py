@@ -54,10 +54,11 @@ def series(run, name):
         ("lora.rank=4 lora.experts=true model.quantize=nf4", EP2, EP4),
     ],
 )
-def test_a_run_under_ep_resumes_at_another_degree_and_exports_what_one_rank_does(tmp_path, method, first, then):
+def test_a_run_under_ep_resumes_at_another_degree_and_exports_what_one_rank_does(tmp_path, capfd, method, first, then):
     settings = f"model.name_or_path={save_tiny(tmp_path / 'base', 'qwen3_moe')} {SETTINGS} {method}"
     train(one := tmp_path / "one", settings)
     train(split := tmp_path / "split", settings, first)
+    assert "While redistributing" not in capfd.readouterr().err
     for run in (split, resumed(split, tmp_path / "resumed", settings, then)):
         for name in ("loss", "grad_norm", "expert_load"):
             assert series(run, name) == pytest.approx(series(one, name), rel=1e-3)
