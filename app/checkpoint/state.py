@@ -3,7 +3,6 @@
 import copy
 import pickle
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +50,8 @@ class TrainState:
     def restore(self, folder: Path, seed: int) -> None:
         """`seed` is for ranks that are not those which saved."""
         mesh, optimizer = self._mesh, self._optimizer
-        saved = saved_tensors(folder)
+        reader = CheckpointReader(folder)
+        saved = reader.names
         get_optimizer_state_dict(self._model, optimizer)  # has the optimizer create its state, to load into
         with_state = {name.split("/")[1] for name in saved if name.startswith("optimizer/")}
         for name, parameter in self._trained().items():
@@ -66,7 +66,7 @@ class TrainState:
         same_ranks = wanted == {name for name in saved if name.startswith("random/")}
         if same_ranks:
             contents |= {f"random/{mesh.rank}/{device}": state for device, state in generators.items()}
-        load_into(contents, folder)
+        reader.load_into(contents)
 
         # Tensors were loaded in place. Other values were only replaced in `contents`.
         for name, parameter in self._trained().items():
@@ -116,7 +116,7 @@ class TrainState:
 
 
 def load_weights(model: nn.Module, folder: Path) -> None:
-    load_into(_weights(model), folder)
+    CheckpointReader(folder).load_into(_weights(model))
 
 
 def _weights(model: nn.Module) -> dict[str, Tensor]:
@@ -126,18 +126,23 @@ def _weights(model: nn.Module) -> dict[str, Tensor]:
     return {f"model/{name}": tensor.detach() for name, tensor in tensors.items()}
 
 
-def load_into(contents: dict[str, Any], folder: Path) -> None:
-    saved = saved_tensors(folder)
-    names = {name: name if name in saved else in_text_model(name) for name in contents}
-    wanted = {names[name]: value for name, value in contents.items()}
-    with explained(f"load {folder}"):
-        dcp.load(wanted, checkpoint_id=folder, no_dist=True)
-    contents.update({name: wanted[names[name]] for name in contents})
+class CheckpointReader(dcp.FileSystemReader):
+    """Reads the metadata once. It describes every shard of every tensor, and an export loads tensors one by one."""
 
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._metadata = super().read_metadata()
+        self.names = self._metadata.state_dict_metadata.keys()
 
-def saved_tensors(folder: Path) -> Mapping[str, Any]:
-    """Each one's metadata, by name."""
-    return dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        return self._metadata
+
+    def load_into(self, contents: dict[str, Any]) -> None:
+        names = {name: name if name in self.names else in_text_model(name) for name in contents}
+        wanted = {names[name]: value for name, value in contents.items()}
+        with explained(f"load {self.path}"):
+            dcp.load(wanted, storage_reader=self, no_dist=True)
+        contents.update({name: wanted[names[name]] for name in contents})
 
 
 def in_text_model(name: str) -> str:

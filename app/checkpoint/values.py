@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from app.checkpoint.state import in_text_model, load_into, saved_tensors
+from app.checkpoint.state import CheckpointReader, in_text_model
 from app.model.lora import plain_tensors
 from app.model.weights import gathered
 
@@ -51,7 +51,8 @@ class SavedValues(ModelValues):
 
     def __init__(self, model: PreTrainedModel, folder: Path) -> None:
         super().__init__(model)
-        saved, self._folder = saved_tensors(folder), folder
+        self._reader = CheckpointReader(folder)
+        saved = self._reader.names
         keys = {tensor: f"model/{name}" for name, tensor in (*model.named_parameters(), *model.named_buffers())}
         self._keys = {tensor: key for tensor, key in keys.items() if key in saved or in_text_model(key) in saved}
         self._tensors = {name: t for name, t in self._tensors.items() if t in self._keys or t.requires_grad}
@@ -59,6 +60,6 @@ class SavedValues(ModelValues):
     def __getitem__(self, name: str) -> Tensor:
         like = self._tensors[name]
         contents = {self._keys.get(like, f"model/{name}"): torch.empty_like(like, device="cpu", requires_grad=False)}
-        load_into(contents, self._folder)
+        self._reader.load_into(contents)
         [tensor] = contents.values()
         return tensor

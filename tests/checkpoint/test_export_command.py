@@ -3,9 +3,11 @@
 import json
 import os
 import shutil
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 from app import api
@@ -112,3 +114,10 @@ def test_a_run_given_as_the_model_names_its_export_even_without_checkpoints(tmp_
     shutil.copytree(finished, folder := tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
     with pytest.raises(UserError, match=f"The run's model is in {folder / 'model'}.$"):
         train(tmp_path / "out", f"model.name_or_path={folder}")
+
+
+def test_the_checkpoints_metadata_is_read_once_and_not_for_each_tensor(tmp_path, finished):
+    reader = dcp.FileSystemReader
+    with mock.patch.object(reader, "read_metadata", autospec=True, side_effect=reader.read_metadata) as read:
+        export(finished, tmp_path / "out")
+    assert read.call_count == 1
