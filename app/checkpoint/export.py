@@ -11,7 +11,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -24,7 +23,7 @@ from app.messages import UserError, say
 from app.model.build import PendingModel, with_new_tokens
 from app.model.loading import empty_model, load_config, load_model, random_model
 from app.model.lora import adapter_tensors, merged, save_adapter
-from app.model.stored import StoredTensors, weight_files
+from app.model.stored import StoredTensors, save_tensors, weight_files
 from app.model.traits import Architecture, ModelTraits, by_layer
 from app.model.vocabulary import NewTokens
 from app.model.weights import as_loaded
@@ -193,7 +192,7 @@ def _write_weights(groups: Iterable[Tensors], folder: Path, limit: int) -> None:
     total = written = 0
 
     def close() -> None:
-        save_file(pending, folder / f"{len(files)}.part", {"format": "pt"})
+        save_tensors(pending, folder / f"{len(files)}.part")
         files.append(list(pending))
         pending.clear()
         memories.clear()

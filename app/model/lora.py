@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -18,6 +17,7 @@ from app.messages import UserError, first_line
 from app.model.experts.adapter import adapted_projections, add_expert_adapters, expert_delta, to_peft
 from app.model.loading import empty_model, load_config
 from app.model.saved_adapter import SavedAdapter
+from app.model.stored import save_tensors
 from app.model.traits import ModelTraits
 
 _ADAPTER, _PREFIX = "default", "base_model.model."
@@ -171,7 +171,7 @@ def save_adapter(model: PreTrainedModel, values: Mapping[str, Tensor], base: Mod
     saved = peft.get_peft_model_state_dict(model, state, save_embedding_layers=False) | of_experts
     names = surviving_names(model, saved)
     tensors = {_PREFIX + names.get(name, name): tensor.contiguous().clone() for name, tensor in saved.items()}
-    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+    save_tensors(tensors, folder / "adapter_model.safetensors")
     settings, location = copy(model.peft_config[_ADAPTER]), Path(base.name_or_path).expanduser()
     settings.base_model_name_or_path = str(location.absolute()) if location.exists() else base.name_or_path
     settings.revision, settings.inference_mode = base.revision, True

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from app.compat.models import find_file
@@ -118,3 +119,11 @@ class StoredTensors:
 
 def _is_fp8(dtype: torch.dtype | None) -> bool:
     return dtype is not None and dtype.itemsize == 1
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    """With a new file's usual permissions. safetensors alone lets only the owner read it, and servers run as others."""
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, {"format": "pt"})
+    path.chmod(mode)

@@ -121,3 +121,11 @@ def test_the_checkpoints_metadata_is_read_once_and_not_for_each_tensor(tmp_path,
     with mock.patch.object(reader, "read_metadata", autospec=True, side_effect=reader.read_metadata) as read:
         export(finished, tmp_path / "out")
     assert read.call_count == 1
+
+
+def test_the_weights_can_be_read_by_whoever_can_read_the_other_files(tmp_path, qwen):
+    train(tmp_path, f"model.name_or_path={qwen} dataset.path={ORDERS} lora.rank=2", SETTINGS)
+    (usual := tmp_path / "usual").touch()
+    written = [*(tmp_path / "model").iterdir(), *(tmp_path / "adapter").iterdir()]
+    assert sum(path.suffix == ".safetensors" for path in written) == 2
+    assert {path.stat().st_mode for path in written} == {usual.stat().st_mode}
