@@ -1,14 +1,18 @@
 """python -m benchmarks.loading: a rank's peak memory as it loads, saves and exports, and a save's pause."""
 
 import json
+import multiprocessing
+import random
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 from transformers import AutoTokenizer
 
+from app import api
 from app.checkpoint.export import Exporter
 from app.checkpoint.fingerprint import RunFingerprint
 from app.checkpoint.manifest import Progress, Run
@@ -27,6 +31,7 @@ from app.training.engine import Engine
 from app.training.optimizer import build_optimizer, update
 from app.training.rank import run_rank
 from benchmarks.models import SHAPES, save_model
+from benchmarks.workloads import chat, words, write_records
 
 
 def peak_mib() -> float:
@@ -72,6 +77,18 @@ def pauses(engine: Engine, config: ResolvedConfig, outputs: Outputs) -> dict[str
     return seconds
 
 
+def export_command_mib(folder: Path) -> float:
+    """The peak of `app.export`, on the checkpoint of one step on two sharded ranks."""
+    rng = random.Random(0)
+    write_records(folder / "data.jsonl", (chat(words(rng, 8, 0), words(rng, 8, 0)) for _ in range(2)))
+    training = f"""model.name_or_path={folder}/model dataset=chat dataset.path={folder}/data.jsonl train.show_answers=0
+        dataset.cache_dir={folder}/cache parallel.dp=2 parallel.shard=true output_dir={folder}/run"""
+    api.train(training.split())
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        fresh.submit(api.export, [f"export.run={folder}/run", f"output_dir={folder}/exported"]).result()
+        return fresh.submit(peak_mib).result()
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         save_model(Path(name) / "model", SHAPES["Qwen3-0.6B"] | {"vocab_size": 16384})
@@ -85,6 +102,7 @@ def main() -> None:
             print(
                 f"{ranks} rank(s): " + "; ".join(f"{name} {value:,.1f}" for name, value in figures.items()), flush=True
             )
+        print(f"app.export: {export_command_mib(Path(name)):,.1f}")
 
 
 if __name__ == "__main__":
