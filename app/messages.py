@@ -41,6 +41,12 @@ def say(text: str) -> None:
     print(printable(text), flush=True)
 
 
+def escape_unencodable() -> None:
+    """A character that the terminal's encoding lacks is printed as an escape, as Python does on stderr."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
 def closed_pipe() -> int:
     """The exit status once a reader such as `head` has had enough. Further output goes nowhere."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -48,7 +54,9 @@ def closed_pipe() -> int:
 
 
 @contextmanager
-def quiet_on_closed_pipe() -> Iterator[None]:
+def command_output() -> Iterator[None]:
+    """Neither the terminal's encoding nor a closed pipe ends a command in a traceback."""
+    escape_unencodable()
     try:
         try:
             yield

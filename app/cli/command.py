@@ -19,12 +19,12 @@ from app.cli.catalogue import CONF, help_text
 from app.cli.composition import for_hydra, to_config
 from app.cli.sweeping import swept_keys, varies
 from app.config import Config
-from app.messages import UserError, closed_pipe, printable, quiet_on_closed_pipe
+from app.messages import UserError, closed_pipe, command_output, printable
 
 
 def run(command: Callable[[Config], Any], config_name: str, usage: str | None) -> None:
     """Run a command once, or once for each job of a sweep."""
-    with quiet_on_closed_pipe():
+    with command_output():
         if {"-h", "--help"} & set(sys.argv):
             print(printable(help_text(usage or "")))
         else:

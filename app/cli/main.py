@@ -3,7 +3,7 @@
 import runpy
 import sys
 
-from app.messages import printable, quiet_on_closed_pipe
+from app.messages import command_output, printable
 
 _COMMANDS = {
     "train": "Fine-tune a model",
@@ -25,5 +25,5 @@ def main() -> None:
     usage = f"Usage: spanloom COMMAND [overrides]\n{listing}\n\nspanloom COMMAND --help says more."
     if name not in ("-h", "--help"):
         sys.exit(usage if name is None else f"Error: There is no command {printable(name)}.\n{usage}")
-    with quiet_on_closed_pipe():
+    with command_output():
         print(usage)

@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from app.conformance.check import check_template, published_facts
-from app.messages import quiet_on_closed_pipe, say
+from app.messages import command_output, say
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -16,7 +16,7 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-@quiet_on_closed_pipe()
+@command_output()
 def main() -> None:
     arguments = build_parser().parse_args()
     paths = sorted(arguments.folder.glob("*.jinja"))

@@ -16,7 +16,7 @@ from transformers.utils import logging as transformers_logging
 from app.checkpoint.fingerprint import TEMPLATE_DATE, changes
 from app.checkpoint.resume import StartState
 from app.lifetime import exit_with_parent
-from app.messages import Stopped, UserError
+from app.messages import Stopped, UserError, escape_unencodable
 from app.parallel.mesh import Mesh
 from app.training.channel import FAILURE_FILE, JOB_FILE, STOP_FILE, STOP_SIGNALS, post
 from app.training.failures import describe_failure
@@ -65,6 +65,7 @@ def be_rank(payload: RankPayload) -> int:
 
 
 def _set_up() -> None:
+    escape_unencodable()
     for number in STOP_SIGNALS:
         signal.signal(number, lambda number, _: _received.append(number))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # the launcher held them back until now

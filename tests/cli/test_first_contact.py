@@ -10,7 +10,7 @@ from hydra._internal.utils import get_args_parser
 from app.cli.arguments import flags_last, quoted
 from app.cli.catalogue import CONF, RECIPES, register, require_known
 from app.messages import UserError
-from tests.helpers import configure, environment, run
+from tests.helpers import chat, configure, environment, run, write_lines
 
 
 @pytest.mark.parametrize(
@@ -91,3 +91,10 @@ def test_own_recipes_come_from_the_working_folder_or_a_file(tmp_path, monkeypatc
 def test_an_installed_extra_adds_no_warning_to_a_run_that_does_not_use_it(tmp_path, qwen):
     said = run("train", f"model.name_or_path={qwen}", "lora.rank=2", "train.dry_run=true", cwd=tmp_path)
     assert not [word for word in ("torchao", "bitsandbytes", "triton", "Enum") if word in said.stdout + said.stderr]
+
+
+@pytest.mark.parametrize("name", ["preview", pytest.param("train", marks=pytest.mark.long)])
+def test_a_terminal_that_lacks_a_character_gets_its_escape(tmp_path, qwen, name):
+    data = write_lines(tmp_path / "chats.jsonl", [chat("Tea, 5 €?", "Yes")])
+    settings = [f"model.name_or_path={qwen}", "dataset=chat", f"dataset.path={data}"]
+    assert "Tea, 5 \\u20ac?" in run(name, *settings, cwd=tmp_path, PYTHONIOENCODING="ascii").stdout
