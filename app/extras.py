@@ -13,6 +13,7 @@ def require_extra(package: str, extra: str, setting: str) -> None:
 def quiet_optional_imports() -> None:
     """transformers and peft import these wherever they are installed. They warn of kernels that Spanloom never uses."""
     drop_from_log("bitsandbytes.backends.cpu.ops", "gemm_4bit_forward")
+    drop_from_log("kernels._internals.hf_hub", "kernels-community/quantization-bitsandbytes")
     drop_from_log("torchao", "Failed to load")
     drop_from_log("torchao.kernel.intmm", "Detected no triton")
     drop_from_log("torch.utils._pytree", "Enum subclass")
