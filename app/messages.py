@@ -55,7 +55,7 @@ def closed_pipe() -> int:
 
 @contextmanager
 def command_output() -> Iterator[None]:
-    """Neither the terminal's encoding nor a closed pipe ends a command in a traceback."""
+    """Keep a command from ending in a traceback on a closed pipe, or on text that the terminal cannot encode."""
     escape_unencodable()
     try:
         try:

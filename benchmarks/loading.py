@@ -81,9 +81,11 @@ def export_command_mib(folder: Path) -> float:
     """The peak of `app.export`, on the checkpoint of one step on two sharded ranks."""
     rng = random.Random(0)
     write_records(folder / "data.jsonl", (chat(words(rng, 8, 0), words(rng, 8, 0)) for _ in range(2)))
-    training = f"""model.name_or_path={folder}/model dataset=chat dataset.path={folder}/data.jsonl train.show_answers=0
-        dataset.cache_dir={folder}/cache parallel.dp=2 parallel.shard=true output_dir={folder}/run"""
-    api.train(training.split())
+    data = ["dataset=chat", f"dataset.path={folder}/data.jsonl", f"dataset.cache_dir={folder}/cache"]
+    layout = ["parallel.dp=2", "parallel.shard=true"]
+    api.train(
+        [f"model.name_or_path={folder}/model", *data, *layout, "train.show_answers=0", f"output_dir={folder}/run"]
+    )
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         fresh.submit(api.export, [f"export.run={folder}/run", f"output_dir={folder}/exported"]).result()
         return fresh.submit(peak_mib).result()
@@ -102,7 +104,7 @@ def main() -> None:
             print(
                 f"{ranks} rank(s): " + "; ".join(f"{name} {value:,.1f}" for name, value in figures.items()), flush=True
             )
-        print(f"app.export: {export_command_mib(Path(name)):,.1f}")
+        print(f"app.export peaks at {export_command_mib(Path(name)):,.1f} MiB")
 
 
 if __name__ == "__main__":
