@@ -22,7 +22,7 @@ from app.messages import silenced
 from app.model.build import PendingModel, model_shape
 from app.parallel.mesh import Mesh
 from app.training.build import engine_for
-from app.training.optimizer import build_optimizer, update
+from app.training.optimizer import Updater
 from benchmarks.models import SHAPES, config_of, word_tokenizer
 from benchmarks.trace.recorder import Recorder
 from benchmarks.workloads import TEMPLATE, Record, chat, words, write_records
@@ -77,20 +77,19 @@ def row(budget: Budget, folder: Path, **sizes_changed: int) -> list[str]:
         job.config.with_execution(Execution(memory, compile=False)),
         model_shape(job.config.model, job.tokens),
     )
-    footprint, recorder = Footprint(model, config.model, config.topology, "cuda", config.optimizer.name), Recorder()
+    footprint, recorder = Footprint(model, config, "cuda"), Recorder()
     recorder.hold(list(model.parameters()))
     with (
-        recorder,
-        mock.patch("torch.optim.adam._device_dtype_check_for_fused"),
+        recorder.recording(),
         mock.patch("app.model.experts.function.row_bounds", even_bounds),
         mock.patch("app.training.adam8bit.AdamW8bit._update", lambda *_: None),  # compiled, it works in place
     ):
         engine = engine_for(PendingModel(model), config, Mesh(torch.device("meta")), 0)
-        optimizer = build_optimizer(model, config.optimizer)
+        updater = Updater(model, config.optimizer, engine.routes.optimizer, engine.parallel)
         [work] = itertools.islice(engine.prefetched(epoch_steps(job.data.inspected, config.batches, 1)), 1)
         for _ in range(2):  # the first step also makes the optimizer's state
             engine.backward(work)
-            update(optimizer, lr=1e-5)
+            updater.step(lr=1e-5, grad_norm=0.0)
     parts = footprint.memory(RankLoad.of(work.passes), memory)
     chosen = {"checkpointing": memory.activation_checkpointing, "offloading": memory.offload, "tiling": memory.tiled}
     sizes = (plan.need, sum(parts.values()), recorder.peak_bytes + parts["runtime"])

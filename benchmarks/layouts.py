@@ -1,8 +1,10 @@
 """python -m benchmarks.layouts: the dry run's estimates for large layouts, as the manual's table has them."""
 
-from app.config import LoraConfig, ModelConfig, Quantize
+from dataclasses import replace
+
+from app.config import Config, LoraConfig, ModelConfig, Quantize
 from app.config.execution import MemorySettings
-from app.config.resolved import ModelSpec
+from app.config.resolved import ModelSpec, resolve
 from app.config.topology import Topology
 from app.launch.footprint import Footprint, RankLoad
 from app.model.build import model_shape
@@ -50,7 +52,8 @@ def table() -> list[str]:
         topology = Topology(
             gpus // cp, cp, max(gpus // GPUS_PER_NODE, 1), shards, ep=GPUS_PER_NODE if "EP" in settings else 1
         )
-        footprint = Footprint(model_shape(spec, NewTokens(), config_of(SHAPES[name])), spec, topology, "cuda")
+        config = replace(resolve(Config()), model=spec, topology=topology)
+        footprint = Footprint(model_shape(spec, NewTokens(), config_of(SHAPES[name])), config, "cuda")
         load, recompute = one_document(tokens, cp), "recompute" in settings
         estimates = footprint.memory(load, MemorySettings(tokens, recompute)), footprint.traffic(load, recompute)
         sizes = (f"{sum(parts.values()) / 2**30:.0f}" for parts in estimates)

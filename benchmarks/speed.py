@@ -10,8 +10,10 @@ from pathlib import Path
 
 import torch
 
+from app.config.routes import Routes
 from app.launch.launcher import CPU_ALLOCATOR
-from app.model.matmul import has_native_bf16, product
+from app.model.kernels.matmul import has_native_bf16, prefers_onednn, product
+from app.model.kernels.switch import using
 from benchmarks.models import save_hybrid
 from benchmarks.runs import SMOLLM2, Result, Trial, loss_gap
 from benchmarks.workloads import WORKLOADS, dataset_settings
@@ -26,7 +28,8 @@ def matrix_rate(bf16: bool) -> float:
     for _ in range(12):
         for multiply, times in seconds.items():
             start = time.perf_counter()
-            multiply(left, right)
+            with using(Routes(linear="onednn" if prefers_onednn() else "stock")):
+                multiply(left, right)
             times.append(time.perf_counter() - start)
     return 2 * 2048**3 / min(map(statistics.median, seconds.values()))
 

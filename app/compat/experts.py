@@ -13,6 +13,11 @@ def set_experts_function(experts: Any, name: str, function: Callable[..., Tensor
     experts.config._experts_implementation = name
 
 
+def own_loop(experts: Any) -> Callable[..., Tensor]:
+    """Return the class's own forward pass, which takes one expert at a time, as an unbound function."""
+    return type(experts).forward.__wrapped__
+
+
 def activate(experts: Any, projected: Tensor) -> Tensor:
     """What lies between an expert's two projections."""
     return experts._apply_gate(projected) if experts.has_gate else experts.act_fn(projected)

@@ -10,11 +10,13 @@ from app.config.schema import (
     Config,
     EvaluationConfig,
     ExportConfig,
+    Head,
     LoraConfig,
     ModelConfig,
     ObjectiveConfig,
     OptimizerConfig,
     Precision,
+    RoutesConfig,
 )
 from app.config.sources import DataSources
 from app.config.topology import Hardware, Topology, resolve_topology
@@ -37,7 +39,10 @@ class ModelSpec:
     def of(cls, config: Config, bf16: bool) -> "ModelSpec":
         lora = config.lora
         adapter = None if lora.rank is None else replace(lora, alpha=lora.alpha or 2 * lora.rank)
-        return cls(config.model, adapter, bf16, config.train.seed)
+        base = config.model
+        if config.train.kernels is False and base.head is None and config.routes.head is None:
+            base = replace(base, head=Head.stock)
+        return cls(base, adapter, bf16, config.train.seed)
 
     @property
     def freezes_weights(self) -> bool:
@@ -60,6 +65,8 @@ class ResolvedConfig:
     topology: Topology
     execution: Execution
     """The plainest settings at first. The planner's choice replaces them, once the data is tokenized."""
+    kernels: bool | None
+    routes: RoutesConfig
     objective: ObjectiveConfig
     optimizer: OptimizerConfig
     checkpoint: CheckpointConfig
@@ -84,9 +91,12 @@ class ResolvedConfig:
             offload_activations=execution.memory.offload,
             tile_mlp=execution.memory.tiled,
             compile=execution.compile,
+            recompute_layers=execution.memory.recomputed_layers,
+            recompute_attention=False if execution.memory.keeps_attention else None,
         )
         parallel = replace(given.parallel, dp=self.topology.dp)
-        return replace(given, collator=self.collator, parallel=parallel, train=train)
+        routes = replace(given.routes, used=dict(execution.routes), rejected=list(execution.rejected))
+        return replace(given, collator=self.collator, parallel=parallel, train=train, routes=routes)
 
 
 def resolve(config: Config, hardware: Hardware | None = None) -> ResolvedConfig:
@@ -100,6 +110,8 @@ def resolve(config: Config, hardware: Hardware | None = None) -> ResolvedConfig:
         collator=replace(config.collator, max_tokens=config.collator.budget),
         topology=resolve_topology(config.parallel, hardware, train.dry_run),
         execution=Execution.given(config),
+        kernels=train.kernels,
+        routes=config.routes,
         objective=config.objective,
         optimizer=config.optimizer,
         checkpoint=config.checkpoint,
@@ -113,5 +125,5 @@ def resolve(config: Config, hardware: Hardware | None = None) -> ResolvedConfig:
 
 def _uses_bf16(precision: Precision, hardware: Hardware, dry_run: bool) -> bool:
     if precision is Precision.bf16 and hardware.gpus and not hardware.bf16 and not dry_run:
-        raise UserError("This GPU does not support bf16. Add train.precision=fp32.")
+        raise UserError("This GPU is older than Ampere, and has no bf16. Add train.precision=fp32.")
     return hardware.bf16 if precision is Precision.auto else precision is Precision.bf16

@@ -309,6 +309,28 @@ class TrainConfig:
     device_memory: float | None = None
     offload_activations: bool | None = None
     tile_mlp: bool | None = None
+    kernels: bool | None = None
+    recompute_layers: int | None = None
+    recompute_attention: bool | None = None
+
+
+@dataclass
+class RoutesConfig:
+    """app/config/routes.py lists each part's routes. None leaves the choice to Spanloom."""
+
+    linear: str | None = None
+    adapter: str | None = None
+    norm: str | None = None
+    activation: str | None = None
+    rope: str | None = None
+    attention: str | None = None
+    scan: str | None = None
+    experts: str | None = None
+    head: str | None = None
+    optimizer: str | None = None
+    # The record of what ran. Each start writes it anew.
+    used: dict[str, Any] = field(default_factory=dict)
+    rejected: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -380,3 +402,4 @@ class Config:
     prepare: PrepareConfig = field(default_factory=PrepareConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
     evaluation: EvaluationConfig = field(default_factory=EvaluationConfig)
+    routes: RoutesConfig = field(default_factory=RoutesConfig)

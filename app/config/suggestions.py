@@ -72,7 +72,8 @@ _ADVICE = {
     "Add logger=wandb, logger=tensorboard or logger=mlflow.": "report_to",
     "Every step is logged to metrics.jsonl.": "logging_steps",
     "A run resumes by itself from its output_dir.": "resume_from_checkpoint resume",
-    "Spanloom chooses the attention kernel itself.": "attn_implementation",
+    "Spanloom chooses the attention kernel itself. routes.attention names another.": "attn_implementation",
+    "Liger's kernels are used by default on a GPU. train.kernels=false turns all kernels off.": "use_liger_kernel",
     "Choose the loss with objective=sft or objective=dpo.": "loss_type",
 }
 

@@ -8,7 +8,15 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from app.config import Config, Layout, Optimizer, Quantize
-from app.config.execution import CHECKPOINTING, MAX_TOKENS, OFFLOAD, TILING, MemorySettings
+from app.config.execution import (
+    CHECKPOINTING,
+    MAX_TOKENS,
+    OFFLOAD,
+    RECOMPUTE_ATTENTION,
+    RECOMPUTE_LAYERS,
+    TILING,
+    MemorySettings,
+)
 from app.config.resolved import ResolvedConfig, resolve
 from app.config.topology import Hardware
 from app.config.validation.run import validate
@@ -74,6 +82,8 @@ class _Search:
         """For this many ranks, in rising order of their traffic. Each leaves the memory settings to the planner."""
         open_keys = [
             CHECKPOINTING,
+            RECOMPUTE_LAYERS,
+            RECOMPUTE_ATTENTION,
             OFFLOAD,
             TILING,
             *([] if self._given.collator.layout is Layout.packed else [MAX_TOKENS]),
@@ -119,9 +129,7 @@ class _Search:
 
     def _may_fit(self, config: ResolvedConfig) -> bool:
         """A lower bound, which needs no survey of the data."""
-        footprint = Footprint(
-            self._shape(config), config.model, config.topology, self._device.type, config.optimizer.name
-        )
+        footprint = Footprint(self._shape(config), config, self._device.type)
         load, leanest = fullest_load(1, self._job.data.longest, config.topology.cp), MemorySettings(1, True, True, True)
         return sum(footprint.memory(load, leanest).values()) <= usable_memory(self._device)
 

@@ -17,6 +17,7 @@ from app.launch.storage import DiskUse
 from app.messages import in_bytes, say
 from app.model.build import model_shape
 from app.model.costs import estimate_costs
+from app.model.traits import Architecture
 from app.progress import ProgressBar
 from app.training.job import Job
 
@@ -70,7 +71,7 @@ def dry_run(job: Job, device: Device) -> None:
     announce(plan, device)
     config, settings = job.config.with_execution(plan.execution), plan.execution.memory
     model, topology = model_shape(config.model, job.tokens), config.topology
-    footprint = Footprint(model, config.model, topology, device.type, config.optimizer.name)
+    footprint = Footprint(model, config, device.type)
     batcher = Batcher(config.collator, job.data.pad_id, topology.dp, topology.cp, estimate_costs(model.config))
     usual = [load for step in survey.first for load in _loads(batcher, step)]
     every = usual + [load for _, step in survey.extremes.values() for load in _loads(batcher, step)]
@@ -90,7 +91,8 @@ def dry_run(job: Job, device: Device) -> None:
     )
     memories = (footprint.memory(load, settings) for load in every)
     _show("Estimated memory per rank", max(memories, key=lambda parts: sum(parts.values())))
-    traffic = [footprint.traffic(load, settings.activation_checkpointing) for load in usual]
+    recomputed = settings.recomputed_share(Architecture(model.config).sizes.layers)
+    traffic = [footprint.traffic(load, recomputed) for load in usual]
     mean_traffic = {use: sum(parts[use] for parts in traffic) / len(traffic) for use in traffic[0]}
     _show("Estimated traffic per step and rank", mean_traffic)
     if settings.offload:

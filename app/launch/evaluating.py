@@ -61,7 +61,6 @@ def evaluate_job(config: Config, base: str | None) -> Outputs:
         if run is not None:
             payload = replace(payload, checkpoint=run.checkpoint.folder, step=run.checkpoint.progress.step)
         launch(payload, resolved.topology, saves=False)
-        outputs.save_config(job.config.as_config())
         write_report(outputs.folder)
     _summarize(outputs)
     return outputs

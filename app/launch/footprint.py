@@ -3,19 +3,21 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from app.batching.microbatch import MicroBatch
 from app.config import Optimizer
 from app.config.execution import MemorySettings
-from app.config.resolved import ModelSpec
-from app.config.topology import Topology
+from app.config.resolved import ResolvedConfig
+from app.config.routes import Routes
 from app.launch.activations import Activations
 from app.model.experts.function import DEQUANTIZED_AT_ONCE
 from app.model.nf4 import count_parameters
 from app.model.traits import Architecture, ModelTraits
 from app.training.adam8bit import state_bytes
+from app.training.build import route_candidates
 
 # Python and the libraries on a CPU, as measured. The CUDA context and NCCL's buffers are guesses.
 _RUNTIME, _NCCL = {"cpu": 0.5 * 2**30, "cuda": 2**30}, 2**30
@@ -71,18 +73,16 @@ class _Weights:
 class Footprint:
     """In bytes. The model may be on the meta device."""
 
-    def __init__(
-        self,
-        model: PreTrainedModel,
-        spec: ModelSpec,
-        topology: Topology,
-        device: str,
-        optimizer: Optimizer = Optimizer.adamw,
-    ) -> None:
+    def __init__(self, model: PreTrainedModel, config: ResolvedConfig, device: str) -> None:
+        spec, topology, optimizer = config.model, config.topology, config.optimizer.name
         traits = ModelTraits(model)
+        routes = route_candidates(model, config, torch.device(device)).fastest
+        self.routes = Routes(**routes)
+        """The routes that the run takes if all pass their proofs."""
+        self.plans_attention = "attention" in routes
         self._topology, self._device, self._sizes = topology, device, Architecture(model.config).sizes
         self._bytes = 2 if spec.bf16 else 4
-        self.activations = Activations(model, spec, device)
+        self.activations = Activations(model, spec, device, self.routes)
         self.trained, frozen = count_parameters(model)
         self.total = self.trained + frozen
 
@@ -97,7 +97,10 @@ class Footprint:
         trained = (p for p in model.parameters() if p.requires_grad)
         self._state = sum(map(state_bytes, trained)) if optimizer is Optimizer.adamw8bit else 8 * self.trained
         self._dequantized = self._bytes * _dequantized_at_once(model)
-        self._widened = 4 * self._sizes.vocabulary * self._sizes.hidden + 2 * self._whole_layer() if spec.bf16 else 0
+        widened = 4 * self._sizes.vocabulary * self._sizes.hidden + 2 * self._whole_layer() if spec.bf16 else 0
+        # A layer's proof holds its fp32 weights, a working copy, and the route's and the reference's gradients.
+        trained_in_layer = self._layer.trained + self._layer_experts.trained / topology.ep
+        self._checking = max(widened, 4 / self._bytes * self._whole_layer() + 12 * trained_in_layer)
 
     def memory(self, load: RankLoad, settings: MemorySettings) -> dict[str, float]:
         """At a step's peak, by use."""
@@ -117,14 +120,14 @@ class Footprint:
         }
 
     def start_up(self) -> float:
-        """The peak of the start-up check, which widens the head and one layer to fp32, before there is any gradient."""
+        """Return the peak of the start-up check, which holds the head or one layer in fp32 before step 1."""
         weights = (4 * self.trained + self._all.frozen) / self._topology.shards
-        return weights + self._copies() + self._widened + 2 * self._dequantized + self._runtime()
+        return weights + self._copies() + self._checking + 2 * self._dequantized + self._runtime()
 
     def checkpoint(self) -> float:
         return 4 * self.trained + self._state
 
-    def traffic(self, load: RankLoad, recompute: bool = False) -> dict[str, float]:
+    def traffic(self, load: RankLoad, recomputed_share: float = 0) -> dict[str, float]:
         """What the rank sends in a step, and so also receives, with ring collectives."""
         sizes, topology, ep = self._sizes, self._topology, self._topology.ep
         copies = topology.world_size // topology.shards
@@ -137,7 +140,7 @@ class Footprint:
         if self._device == "cpu":
             scattered *= 2  # gloo scatters a sum by giving every rank all of it
         # A token goes to each of its experts and comes back, as does its gradient.
-        journeys = (6 if recompute else 4) * self._moe_layers * sizes.experts * (1 - 1 / ep)
+        journeys = (4 + 2 * recomputed_share) * self._moe_layers * sizes.experts * (1 - 1 / ep)
         return {
             "weights": load.micro_batches * (gathered + 2 * of_experts * experts),
             "gradients": 4 * load.micro_batches * scattered + 8 * self.trained * (1 - 1 / copies) / topology.shards,

@@ -4,6 +4,7 @@ Each combination gets an estimated memory and time. The fastest that fits is tak
 case the estimate was too low. Nothing is timed, so a resumed run chooses the same.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,12 +16,14 @@ from app.batching.budgets import KEEPS_SHARING, BudgetSurvey, longest_unit, samp
 from app.config import Layout
 from app.config.batches import BatchSettings
 from app.config.execution import CHECKPOINTING, COMPILE, MAX_TOKENS, OFFLOAD, TILING, Execution, MemorySettings
+from app.config.routes import PLAIN
 from app.data.stream import Stream
 from app.launch.devices import Device
 from app.launch.footprint import Footprint, RankLoad
 from app.messages import UserError, first_line
 from app.model.build import model_shape
 from app.model.costs import estimate_costs
+from app.model.experts.function import is_quantized
 from app.model.traits import Architecture, ModelTraits
 from app.training.job import Job
 
@@ -29,13 +32,15 @@ _USABLE = {"cpu": 0.75, "cuda": 0.9}
 # A pass's fixed cost (reading the weights, adding to the gradients, launching kernels) in tokens' worth of time.
 _PASS_TOKENS = {"cpu": 64, "cuda": 1024}
 _SHARDED_PASSES = 4  # times as much, since each gathers the weights and scatters the gradients
-_RECOMPUTED = 4 / 3  # one more forward pass, beside a forward and a backward one
+_RECOMPUTING = 1 / 3  # one more forward pass, beside a forward and a backward one
+_ATTENTION_SLOWER = 2  # than the other products, for the same arithmetic
+_LAYER_COUNTS = 14  # the most numbers of recomputed layers that are tried
 _TILED, _OFFLOADED = 1.15, 1.1  # guesses: the MLP's forward pass once more, and two copies of each layer's input
 _AS_FAST = 1.02  # a setting this close to the fastest wins if it needs less memory
 _AS_LEAN = 1.005  # where nothing fits, a setting this close to the leanest wins if it is faster
 _FALLBACK_SHARE = 0.7  # of the memory for activations that the setting before it took
 # What compiling saves on an H100 for each token, layer and unit of a layer's widths, as benchmarks.trace estimates it.
-_COMPILE_SAVES_SECONDS = 4e-11
+_COMPILE_SAVES_SECONDS, _COMPILE_SAVES_OVER_LIGER = 4e-11, 4e-11
 _COMPILE_SECONDS = 60  # a guess
 
 
@@ -82,12 +87,22 @@ class _Planner:
         self._given, self._topology, self._device, self._steps = config.execution, topology, device, steps
         self._layout, self._can_recompute = config.collator.layout, ModelTraits(model).can_recompute
         self._architecture = Architecture(model.config)
-        self._footprint = Footprint(model, config.model, topology, device.type, config.optimizer.name)
+        self._footprint = Footprint(model, config, device.type)
         self._largest_budget = self._architecture.largest_budget(data.longest)
-        batcher = Batcher(config.collator, data.pad_id, topology.dp, topology.cp, estimate_costs(model.config))
+        costs = estimate_costs(model.config)
+        batcher = Batcher(config.collator, data.pad_id, topology.dp, topology.cp, costs)
         longest = data.longest if isinstance(data.train, Stream) else longest_unit(data.train)
         longest = max(longest, batcher.collator.padded_length(longest))
         self._survey = BudgetSurvey(batcher, sample_steps(data.inspected, batches, steps), longest)
+        lengths = data.inspected.lengths.astype(float)
+        attention = _ATTENTION_SLOWER * costs.per_key * (lengths @ lengths) / (2 * lengths.sum())
+        # The model's own attention is always recomputed.
+        self._recomputes_attention = config.given.train.recompute_attention if self._footprint.plans_attention else True
+        self._attention_share = attention / (1 + attention)
+        # These read the routing on the host, which breaks a layer's graph.
+        self._is_one_graph = topology.ep == 1 and not any(map(is_quantized, ModelTraits(model).experts.values()))
+        self.activations = functools.cache(self._activations)
+        self.memory = functools.cache(self._memory)
 
     def plan(self) -> Plan:
         options = self.options()
@@ -108,21 +123,40 @@ class _Planner:
         budgets = [given.max_tokens]
         if MAX_TOKENS in open_keys:
             budgets = sorted({min(budget, self._largest_budget or budget) for budget in self._survey.budgets()})
-        recomputing = (
-            [False, True] if CHECKPOINTING in open_keys and self._can_recompute else [given.activation_checkpointing]
-        )
         offloading = [False, True] if OFFLOAD in open_keys and self._device.type == "cuda" else [given.offload]
         tiling = [False, True] if TILING in open_keys else [given.tiled]
+        combinations = itertools.product(tiling, offloading, self._recomputing(), budgets)
+        options = (
+            replace(own, max_tokens=size, offload=offload, tiled=tiled) for tiled, offload, own, size in combinations
+        )
+        # Offloading and tiling cost more time than recomputing does, so they are not tried with part of the layers.
         return [
-            MemorySettings(budget, recompute, offload, tiled)
-            for tiled, offload, recompute, budget in itertools.product(tiling, offloading, recomputing, budgets)
-            if recompute or not offload
+            option
+            for option in options
+            if (option.tiled, option.offload) == (given.tiled, given.offload)
+            or (
+                option.recomputed_layers == given.recomputed_layers
+                and (option.activation_checkpointing or not option.offload)
+            )
         ]
 
-    def memory(self, option: MemorySettings) -> float:
+    def _recomputing(self) -> list[MemorySettings]:
+        """Return the given settings with each choice of what to recompute: nothing, some layers, or all of them."""
+        given, open_keys = self._given.memory, self._given.open_keys
+        if CHECKPOINTING not in open_keys or not self._can_recompute:
+            return [given]
+        layers = self._architecture.sizes.layers
+        counts = [*range(ceil_div(layers, _LAYER_COUNTS), layers, ceil_div(layers, _LAYER_COUNTS)), None]
+        keeping = [False, True] if self._recomputes_attention is None else [not self._recomputes_attention]
+        return [given] + [
+            replace(given, activation_checkpointing=True, recomputed_layers=count, keeps_attention=keeps)
+            for count, keeps in itertools.product(counts, keeping)
+        ]
+
+    def _memory(self, option: MemorySettings) -> float:
         return sum(self._footprint.memory(self._load(option), option).values())
 
-    def activations(self, option: MemorySettings) -> float:
+    def _activations(self, option: MemorySettings) -> float:
         load = self._load(option)
         return sum(self._footprint.activations.on_device(load.tokens, load.targets, load.keys, option).values())
 
@@ -145,6 +179,9 @@ class _Planner:
         options = [o for o in options if not (o.tiled or o.offload)] or options  # only where memory asks for them
         least = min(map(self._time, options))
         as_fast = [option for option in options if self._time(option) <= _AS_FAST * least]
+        # Recomputing is a certain cost, where that of a pass is a guess. So it must win by more than the margin.
+        least_recomputed = min(map(self._recomputed, as_fast))
+        as_fast = [option for option in as_fast if self._recomputed(option) == least_recomputed]
         roomy = [option for option in as_fast if option.max_tokens >= self._survey.roomy]
         return min(roomy, key=self.activations) if roomy else max(as_fast, key=lambda option: option.max_tokens)
 
@@ -153,8 +190,10 @@ class _Planner:
         sizes = self._architecture.sizes
         step_tokens = self._survey.use(option.max_tokens).tokens / len(self._survey.steps)
         rank_tokens = self._steps * step_tokens / self._topology.world_size
-        saved = _COMPILE_SAVES_SECONDS * sizes.layers * (sizes.hidden + sizes.queries + sizes.keys + sizes.inner)
-        return self._device.type == "cuda" and rank_tokens * saved > _COMPILE_SECONDS
+        rate = _COMPILE_SAVES_SECONDS if self._footprint.routes.norm == PLAIN.norm else _COMPILE_SAVES_OVER_LIGER
+        saved = rate * sizes.layers * (sizes.hidden + sizes.queries + sizes.keys + sizes.inner)
+        is_one_graph = self._is_one_graph and not option.tiled
+        return self._device.type == "cuda" and is_one_graph and rank_tokens * saved > _COMPILE_SECONDS
 
     def _lost_sharing(self, budget: int) -> str:
         survey = self._survey
@@ -175,11 +214,16 @@ class _Planner:
     def _load(self, option: MemorySettings) -> RankLoad:
         return fullest_load(option.max_tokens, self._survey.longest, self._topology.cp)
 
+    def _recomputed(self, option: MemorySettings) -> float:
+        """Return the share of a forward pass's time that the backward pass spends again."""
+        layers = option.recomputed_share(self._architecture.sizes.layers)
+        return layers * (1 - self._attention_share if option.keeps_attention else 1)
+
     def _time(self, option: MemorySettings) -> float:
         """In tokens' worth, on one rank."""
         use, overhead = self._survey.use(option.max_tokens), _PASS_TOKENS[self._device.type]
         if self._topology.sharded:
             overhead *= _SHARDED_PASSES
-        work = use.tokens / self._topology.world_size * (_RECOMPUTED if option.activation_checkpointing else 1)
+        work = use.tokens / self._topology.world_size * (1 + _RECOMPUTING * self._recomputed(option))
         work *= (_TILED if option.tiled else 1) * (_OFFLOADED if option.offload else 1)
         return work + use.passes * overhead

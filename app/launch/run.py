@@ -91,7 +91,7 @@ def choose_start(
     stop_ids = tuple(job.data.inspected.stop_ids)
     run = replace(run, stop_ids=stop_ids, chat_template=template if isinstance(template, str) else None)
     execution = plan_execution(job, device, run.batches, run.steps)
-    check_disk(job, run.steps)
+    check_disk(job, device.type, run.steps)
     return StartState(outputs, run, progress, execution)
 
 

@@ -59,11 +59,11 @@ class DiskUse:
         )
 
 
-def check_disk(job: Job, steps: int) -> None:
+def check_disk(job: Job, device_type: str, steps: int) -> None:
     config = job.config
     with suppress(Exception):  # the planner has said why this model cannot be estimated
         model = model_shape(config.model, job.tokens)
-        use = DiskUse.of(job, Footprint(model, config.model, config.topology, "cpu", config.optimizer.name), steps)
+        use = DiskUse.of(job, Footprint(model, config, device_type), steps)
         held = sum(path.stat().st_size for path in use.folder.glob("checkpoints/*/*"))
         if use.total > use.free + held:
             warn(

@@ -23,6 +23,7 @@ _OPERATIONAL = (
     *("train.compile", "train.activation_checkpointing", "train.device_memory", "train.eval_every"),
     *("train.show_answers", "dataset.skip_bad_records", "dataset.skip_missing_shards"),
     *("train.offload_activations", "train.tile_mlp", "evaluation.batch_size"),
+    *("train.kernels", "train.recompute_layers", "train.recompute_attention", "routes"),
 )
 _LEFT_OPEN = {
     "train.precision": "auto",

@@ -15,7 +15,6 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from app.config import ModelConfig
 from app.config.resolved import ModelSpec
-from app.model.experts.function import use_own_function
 from app.model.freezing import freeze
 from app.model.loading import empty_model, generation_config, load_config, load_model
 from app.model.lora import add_adapter, initial_adapter, token_rows
@@ -91,9 +90,6 @@ def with_frozen_weights(pending: PendingModel, spec: ModelSpec, device: torch.de
     if spec.base.quantize is not None:
         convert_to_nf4(model)
         weights = as_nf4(model, weights, device)
-    if spec.base.quantize is not None or (spec.lora is not None and spec.lora.experts):
-        for experts in ModelTraits(model).experts.values():
-            use_own_function(experts)
     return PendingModel(model, weights)
 
 

@@ -1,21 +1,23 @@
 """The start-up check: a few short documents go through Spanloom's forward pass and through the model's own."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from app.arithmetic import ceil_div
 from app.batching.batcher import Batcher
 from app.batching.microbatch import MicroBatch
 from app.batching.prefix_tree import MIN_SHARE
 from app.data.sample import Sample
 from app.messages import UserError, first_line
 from app.model.forward import ModelWithLoss
-from app.model.mixers.scan import has_fused_kernels
 from app.model.support import OWN_ATTENTION
-from app.model.traits import Architecture, ModelTraits
+from app.model.traits import Architecture
 
 _LENGTHS = (29, 7, 18, 11)
 # The RMS difference of the tokens' losses that counts as rounding, as a share of their spread.
@@ -40,6 +42,15 @@ def probe_documents(samples: Sequence[Sample]) -> list[Sample]:
     return [Sample(ids, np.arange(len(ids)) > 0) for ids in openings]
 
 
+def example_documents(sample: Sample, tokens: int, longest: int) -> list[Sample]:
+    """Return documents of about this many tokens in all, each with one target. The last two share a prefix."""
+    count = max(ceil_div(tokens, longest), 2)
+    length = max(tokens // count, 2)
+    rows = [np.resize(np.roll(sample.input_ids, -number), length) for number in range(count)]
+    rows.append(np.concatenate([rows[-1][: length // 2], rows[0][: ceil_div(length, 4)]]))
+    return [Sample(ids, np.arange(len(ids)) == len(ids) - 1) for ids in rows]
+
+
 def probe_batch(batcher: Batcher, documents: Sequence[Sample], cp_rank: int) -> MicroBatch:
     """All in one micro-batch, which under `packed` ends in a little padding."""
     budget = sum(map(len, documents)) + 2 * batcher.cp + 3
@@ -47,50 +58,47 @@ def probe_batch(batcher: Batcher, documents: Sequence[Sample], cp_rank: int) -> 
     return batcher.shard(batcher.collate(documents, batcher.config.share_prefixes), cp_rank)
 
 
-def require_stock_losses(
-    loss_model: ModelWithLoss,
-    batch: MicroBatch,
-    documents: Sequence[Sample],
-    all_reduce_sum: Callable[[Tensor], Tensor],
-) -> None:
-    """`batch` is this rank's part of the `documents`. Every rank calls this, with the model in evaluation mode.
+class Outcome(NamedTuple):
+    """What one rank found for its part of the documents."""
 
-    It switches to the model's own head if the options allow that, and only that agrees.
+    squared_error: float = 0.0
+    targets: int = 0
+    tolerance: float = 0.0
+    error: str | None = None
+
+
+class StockComparison:
+    """Compares the losses of `batch`, which is this rank's part of the `documents`, with those of the model's own pass.
+
+    Every rank makes the same calls, with the model in evaluation mode. `gather` returns all ranks' outcomes, so all
+    reach one verdict. Only in fp32 is the comparison sharp enough to see a small fault.
     """
-    batch = batch.to(loss_model.model.device)
-    # In bf16 the check covers the kernels that will run. Only in fp32 is it sharp enough to see a small fault.
-    # flash-linear-attention's kernels, which the model's own pass would use, are not exact in fp32.
-    inexact = batch.input_ids.is_cuda and has_fused_kernels() and ModelTraits(loss_model.model).is_recurrent
-    if loss_model.bf16 and not inexact:
-        with loss_model.in_fp32():
-            _Comparison(loss_model, batch, documents, all_reduce_sum, _TOLERANCE_FP32).require_agreement()
-        loss_model.observed.slow.clear()
-    tolerance = _TOLERANCE_BF16 if loss_model.bf16 or inexact else _TOLERANCE_FP32
-    _Comparison(loss_model, batch, documents, all_reduce_sum, tolerance).require_agreement()
 
-
-class _Comparison:
     def __init__(
         self,
         loss_model: ModelWithLoss,
         batch: MicroBatch,
         documents: Sequence[Sample],
-        all_reduce_sum: Callable[[Tensor], Tensor],
-        tolerance: float,
+        gather: Callable[[Outcome], list[Outcome]],
+        in_fp32: bool,
     ) -> None:
-        self._model, self._batch, self._all_reduce_sum = loss_model, batch, all_reduce_sum
+        self._model, self._gather = loss_model, gather
+        self._batch = batch.to(loss_model.model.device)
+        self._precision = loss_model.in_fp32 if in_fp32 and loss_model.bf16 else nullcontext
         self._name = type(loss_model.model).__name__
-        self._ids = [torch.tensor(d.input_ids.tolist(), device=batch.input_ids.device) for d in documents]
+        self._ids = [torch.tensor(d.input_ids.tolist(), device=loss_model.model.device) for d in documents]
         self._stock = list(map(self._stock_losses, self._ids))
-        self._tolerance = tolerance * max(torch.cat(self._stock).std().item(), 0.1)
+        share = _TOLERANCE_BF16 if loss_model.bf16 and not in_fp32 else _TOLERANCE_FP32
+        self._tolerance = share * max(torch.cat(self._stock).std().item(), 0.1)
 
     def require_agreement(self) -> None:
+        """Refuse a model that disagrees. Take its own head instead if the options allow that, and only that agrees."""
         self._require_causal()
-        options, problem = self._model.options, self._mismatch()
+        options, problem = self._model.options, self.mismatch()
         if problem is None:
             return
         self._model.options = replace(options, chunked_head=False)
-        if options.chunked_head and self._mismatch() is None:
+        if options.chunked_head and self.mismatch() is None:
             if options.may_switch_head:
                 return
             fix = f"{UNKNOWN_LOGITS} Add model.head=stock."
@@ -106,7 +114,8 @@ class _Comparison:
 
     def _stock_losses(self, ids: Tensor) -> Tensor:
         try:
-            losses = self._model.stock_losses(ids)
+            with self._precision():
+                losses = self._model.stock_losses(ids)
         except (torch.OutOfMemoryError, UserError):
             raise
         except _MODEL_ERRORS as error:
@@ -120,30 +129,35 @@ class _Comparison:
         """The first document again, with another ending."""
         ids, kept = self._ids[0].clone(), len(self._ids[0]) // 2
         ids[kept + 1 :] = ids[0]
-        if kept and self._gap((self._stock_losses(ids) - self._stock[0])[:kept]) > self._tolerance:
+        if kept and self._problem(self._outcome((self._stock_losses(ids) - self._stock[0])[:kept])):
             raise UserError(
                 f"{self._name} is not causal with this config: a token's result depends on the tokens after it."
             )
 
-    def _mismatch(self) -> str | None:
+    def mismatch(self) -> str | None:
+        """Return a clause that says how Spanloom's forward pass differs or fails on any rank, if it does."""
         batch = self._batch
         positions = batch.position_ids.flatten()[batch.targets.positions]
         expected = torch.nn.utils.rnn.pad_sequence(self._stock, batch_first=True)[batch.targets.samples, positions]
         try:
-            with torch.no_grad():
-                difference = self._model(batch, reduction="none").cross_entropy - expected
+            with torch.no_grad(), self._precision():
+                outcome = self._outcome(self._model(batch, reduction="none").cross_entropy - expected)
         except torch.OutOfMemoryError:
             raise
         except _MODEL_ERRORS as error:
-            return f"{type(error).__name__}: {first_line(error)}"
-        gap = self._gap(difference)
-        return None if gap <= self._tolerance else f"its losses differ from those of its own forward pass by {gap:.2g}"
+            outcome = Outcome(error=f"{type(error).__name__}: {first_line(error)}")
+        return self._problem(outcome)
 
-    def _gap(self, difference: Tensor) -> float:
-        """The RMS over all ranks."""
-        own = torch.stack([difference.square().sum(), difference.new_tensor(len(difference))])
-        squares, count = self._all_reduce_sum(own)
-        return (squares / count).sqrt().item()
+    def _outcome(self, difference: Tensor) -> Outcome:
+        return Outcome(difference.square().sum().item(), len(difference), self._tolerance)
+
+    def _problem(self, own: Outcome) -> str | None:
+        outcomes = self._gather(own)
+        if error := next((outcome.error for outcome in outcomes if outcome.error), None):
+            return error
+        gap = (sum(each.squared_error for each in outcomes) / sum(each.targets for each in outcomes)) ** 0.5
+        agrees = gap <= outcomes[0].tolerance
+        return None if agrees else f"its losses differ from those of its own forward pass by {gap:.2g}"
 
 
 def require_planned_attention(loss_model: ModelWithLoss, longest: int) -> None:

@@ -11,14 +11,16 @@ from torch import Tensor, nn
 from transformers import Cache, GenerationConfig, PreTrainedModel
 
 from app.batching.microbatch import MicroBatch, Targets
+from app.compat.attention import use_flash
 from app.compat.models import attention_implementation, cache_argument, can_replace_attention
+from app.config.routes import PLAIN
 from app.model.experts.aux_loss import summed_aux_loss
 from app.model.experts.load import ExpertLoad
 from app.model.head import ChunkedHead, LogitTransform
+from app.model.kernels.switch import using
 from app.model.layers import LayerRunner
 from app.model.mixers.attention.function import PLANNED
 from app.model.mixers.context import AllToAll, MixerContext, Observed, following
-from app.model.mixers.hooks import install_hooks
 from app.model.precision import Fp32Pass, autocast
 from app.model.traits import Architecture, ModelTraits
 
@@ -63,13 +65,12 @@ class ModelWithLoss(nn.Module):
         self._all_to_all = all_to_all
         self._traits, self._architecture = ModelTraits(model), Architecture(model.config)
         self._backbone = (self._traits.backbone,)  # in a tuple, so that it is not a submodule twice
-        self._transform = LogitTransform(self._architecture.logit_scale, self._architecture.logit_softcap)
+        self.transform = LogitTransform(self._architecture.logit_scale, self._architecture.logit_softcap)
         self._own_attention = attention_implementation(self._backbone[0])
         self._takes_positions = self._traits.takes_positions
         self.in_fp32 = Fp32Pass(model, [*self._traits.decoder_layers, *self._traits.experts.values()])
         if options.planned_attention:
-            install_hooks(model)
-            self._set_attention(PLANNED)
+            set_attention(self.model, PLANNED)
 
     def forward(self, *batches: MicroBatch, reduction: Reduction = "sum") -> Losses:
         """With no reduction, the targets' losses come batch by batch. Without gradients there is never one."""
@@ -112,9 +113,9 @@ class ModelWithLoss(nn.Module):
 
     def _from_hidden(self, hidden: Tensor, targets: Targets, reduction: Reduction) -> tuple[Tensor, Tensor | None]:
         arguments = hidden, self._traits.head.weight, self._traits.head_bias, targets.tokens
+        head = ChunkedHead(self.transform, self.layers.memory.tiled)
         if not torch.is_grad_enabled():
-            return ChunkedHead(self._transform, tiled=self.layers.tiled).scores(*arguments)
-        head = ChunkedHead(self._transform, self.layers.compile, self.layers.tiled)
+            return head.scores(*arguments)
         if reduction == "none":
             return head.token_losses(*arguments), None
         return head.summed_loss(*arguments, targets.weights if reduction == "weighted_sum" else None), None
@@ -122,7 +123,7 @@ class ModelWithLoss(nn.Module):
     @torch.no_grad()
     def stock_losses(self, input_ids: Tensor) -> Tensor:
         """The loss of each token after the first, from the model's own forward pass on one document."""
-        with self.own_attention(), self._autocast(), self.in_fp32.outside_layers():
+        with using(PLAIN), self.own_attention(), self._autocast(), self.in_fp32.outside_layers():
             logits = self.model(input_ids=input_ids[None], use_cache=False).logits[0, :-1]
         return F.cross_entropy(logits.float(), input_ids[1:], reduction="none")
 
@@ -145,25 +146,28 @@ class ModelWithLoss(nn.Module):
     @contextmanager
     def own_attention(self) -> Iterator[None]:
         current = attention_implementation(self._backbone[0])
-        self._set_attention(self._own_attention)
+        set_attention(self.model, self._own_attention)
+        use_flash(None)  # SDPA would also run FlashAttention 3 or 4, in a way that was not proved
         try:
             yield
         finally:
-            self._set_attention(current)
+            set_attention(self.model, current)
 
     def keep_own_attention(self) -> None:
         """From here on, the micro-batches must be padded rows."""
         self.options = replace(self.options, planned_attention=False)
-        self._set_attention(self._own_attention)
-
-    def _set_attention(self, name: str) -> None:
-        backbone: Any = self._backbone[0]
-        if can_replace_attention(backbone) and attention_implementation(backbone) != name:
-            (backbone if self._architecture.is_wrapper else self.model).set_attn_implementation(name)
+        set_attention(self.model, self._own_attention)
 
     def _autocast(self) -> AbstractContextManager[object]:
         """The weights are bf16 already. This is for models that mix an fp32 buffer into their activations."""
         return autocast(self.model.device, self.bf16 and not self.in_fp32.active)
+
+
+def set_attention(model: PreTrainedModel, name: str) -> None:
+    """Give the language model a registered attention function. A wrapper's towers keep theirs."""
+    backbone: Any = ModelTraits(model).backbone
+    if can_replace_attention(backbone) and attention_implementation(backbone) != name:
+        (backbone if Architecture(model.config).is_wrapper else model).set_attn_implementation(name)
 
 
 def _from_logits(logits: Tensor, targets: Targets, reduction: Reduction) -> tuple[Tensor, Tensor | None]:

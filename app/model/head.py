@@ -1,8 +1,6 @@
 """The output layer and the cross-entropy, over supervised positions only and a chunk at a time."""
 
-import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from app.model.matmul import product, weight_gradient
+from app.model.kernels.matmul import add_weight_gradient, product, weight_gradient
+from app.model.kernels.switch import active
+from app.model.precision import master_of
 
 # Logits in one chunk. A GPU needs larger chunks to keep its matrix units busy.
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
@@ -43,10 +43,10 @@ class ChunkedHead:
     """Takes `hidden` [targets, dim] and the token that each row predicts. Products run in the weight's type."""
 
     transform: LogitTransform = LogitTransform()
-    compiled: bool = False
-    """Whether the passes over a chunk's logits are fused into one kernel, which keeps no fp32 copy of them."""
     tiled: bool = False
     """Whether memory is short, so that the chunks are small."""
+    most_rows: int | None = None
+    """A limit on the rows of a chunk, beside that on its logits."""
 
     def token_losses(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor) -> Tensor:
         """The negative log-probability of each token. A backward pass computes the logits again."""
@@ -70,11 +70,11 @@ class ChunkedHead:
         return losses, correct
 
 
-def chunk_logits(device_type: str, compiled: bool, tiled: bool = False) -> int:
-    """The most logits in one chunk. Fused passes need a third of the memory for each, so their chunks are larger."""
+def chunk_logits(device_type: str, fused: bool, tiled: bool = False) -> int:
+    """Return the most logits in one chunk. The Triton kernel needs a quarter of the memory for each."""
     if device_type == "cpu":
         return CHUNK_LOGITS["cpu"]
-    return (_TILED_CHUNK_LOGITS if tiled else CHUNK_LOGITS["cuda"]) * (2 if compiled else 1)
+    return (_TILED_CHUNK_LOGITS if tiled else CHUNK_LOGITS["cuda"]) * (4 if fused else 1)
 
 
 class _SummedLoss(torch.autograd.Function):
@@ -91,14 +91,21 @@ class _SummedLoss(torch.autograd.Function):
         shares: Tensor | None,
     ) -> Tensor:
         total, *gradients = _differentiate(hidden, weight, bias, tokens, head, ctx.needs_input_grad[1], shares)
-        ctx.save_for_backward(*gradients)
+        ctx.save_for_backward(weight, *gradients)
         return total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # With one dimension, the factor stays in fp32. As a scalar, CUDA would first round it to the gradient's type.
         factor = grad.view(1)
-        return *(None if saved is None else saved.mul_(factor) for saved in ctx.saved_tensors), None, None, None
+        weight, d_hidden, d_weight, d_bias = ctx.saved_tensors
+        if d_weight is not None and active().linear == "fused":
+            master = master_of(weight)
+            master.grad = (
+                d_weight.float().mul_(factor) if master.grad is None else master.grad.addcmul_(d_weight, factor)
+            )
+            d_weight = None
+        return *(None if own is None else own.mul_(factor) for own in (d_hidden, d_weight, d_bias)), None, None, None
 
 
 class _TokenLosses(torch.autograd.Function):
@@ -110,10 +117,9 @@ class _TokenLosses(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias, tokens)
         ctx.head = head
-        cross_entropy = _fused(_cross_entropy) if head.compiled else _cross_entropy
         losses = torch.empty(len(tokens), dtype=torch.float32, device=hidden.device)
         for rows in _chunks(hidden, weight, head):
-            losses[rows] = cross_entropy(product(hidden[rows], weight, bias), tokens[rows], head.transform)
+            losses[rows] = _cross_entropy(product(hidden[rows], weight, bias), tokens[rows], head.transform)
         return losses
 
     @staticmethod
@@ -125,7 +131,7 @@ class _TokenLosses(torch.autograd.Function):
 
 def _chunks(hidden: Tensor, weight: Tensor, head: ChunkedHead) -> list[slice]:
     """The fewest equal runs of rows whose logits fit a chunk."""
-    most = max(chunk_logits(hidden.device.type, head.compiled, head.tiled) // len(weight), 1)
+    most = head.most_rows or max(chunk_logits(hidden.device.type, _is_fused(), head.tiled) // len(weight), 1)
     count = math.ceil(len(hidden) / most)
     return [slice(len(hidden) * at // count, len(hidden) * (at + 1) // count) for at in range(count)]
 
@@ -140,20 +146,22 @@ def _differentiate(
     shares: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """The sum of each token's loss times its share, and the gradients of that sum."""
-    loss_and_gradient = _fused(_loss_and_gradient) if head.compiled else _loss_and_gradient
     total = hidden.new_zeros((), dtype=torch.float32)
     d_hidden = torch.empty_like(hidden)
     d_weight: Tensor | None = None
     d_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
     for rows in _chunks(hidden, weight, head):
-        # Copies, since compiled code would be specialised to where a slice starts.
-        wanted, own_shares = tokens[rows, None].clone(), None if shares is None else shares[rows, None].clone()
-        losses, d_logits = loss_and_gradient(product(hidden[rows], weight, bias), wanted, own_shares, head.transform)
+        own_shares = None if shares is None else shares[rows]
+        losses, d_logits = _loss_and_gradient(
+            product(hidden[rows], weight, bias), tokens[rows], own_shares, head.transform
+        )
         total += (losses if own_shares is None else losses * own_shares).sum()
         if d_bias is not None:
             d_bias += d_logits.sum(dim=0, dtype=torch.float32)
         d_hidden[rows] = product(d_logits, weight.T)
-        if trains_weight:
+        if trains_weight and (active().linear == "fused" or (_is_fused() and not weight.is_cpu)):
+            d_weight = add_weight_gradient(d_weight, d_logits, hidden[rows])
+        elif trains_weight:
             part = weight_gradient(d_logits, hidden[rows], weight)
             d_weight = part if d_weight is None else d_weight.float().add_(part)
             del part
@@ -163,26 +171,33 @@ def _differentiate(
     return total, d_hidden, d_weight, d_bias
 
 
-@functools.cache
-def _fused(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=True)
+def _is_fused() -> bool:
+    return active().head == "triton"
+
+
+def _fused(logits: Tensor, tokens: Tensor, shares: Tensor | None, transform: LogitTransform, gradient: bool) -> Tensor:
+    from app.model.kernels.cross_entropy import cross_entropy_  # which imports Triton
+
+    return cross_entropy_(logits, tokens, shares, transform.scale, transform.softcap, gradient)
 
 
 def _cross_entropy(logits: Tensor, tokens: Tensor, transform: LogitTransform) -> Tensor:
+    if _is_fused():
+        return _fused(logits, tokens, None, transform, gradient=False)
     return F.cross_entropy(transform.apply_(logits.float()), tokens, reduction="none")
 
 
 def _loss_and_gradient(
-    logits: Tensor, wanted: Tensor, shares: Tensor | None, transform: LogitTransform
+    logits: Tensor, tokens: Tensor, shares: Tensor | None, transform: LogitTransform
 ) -> tuple[Tensor, Tensor]:
-    """Each row's loss, and its gradient times its share. `wanted` and `shares` are [rows, 1].
-
-    Written to run well both ways: in place, overwriting `logits`, and compiled, where nothing is stored in fp32.
-    """
+    """Return each row's loss, and its gradient times its share. The logits are overwritten."""
+    if _is_fused():
+        return _fused(logits, tokens, shares, transform, gradient=True), logits
+    wanted = tokens[:, None]
     scores = transform.apply_(logits.float())
     slope = transform.slope(scores)
     if shares is not None:
-        slope = shares if slope is None else slope * shares
+        slope = shares[:, None] if slope is None else slope * shares[:, None]
     log_probs = torch.log_softmax(scores, dim=-1, out=scores)
     picked = log_probs.gather(1, wanted)
     # The gradient is the probability, less 1 at the wanted token. That difference is taken before any rounding.
@@ -190,4 +205,4 @@ def _loss_and_gradient(
     if slope is not None:
         d_logits.mul_(slope)
         d_wanted *= slope.expand_as(d_logits).gather(1, wanted)
-    return -picked, d_logits.to(logits.dtype).scatter_(1, wanted, d_wanted.to(logits.dtype))
+    return -picked[:, 0], d_logits.to(logits.dtype).scatter_(1, wanted, d_wanted.to(logits.dtype))

@@ -143,6 +143,7 @@ def load_model(model: ModelConfig, config: PreTrainedConfig) -> PreTrainedModel:
             config=config,
             revision=model.revision,
             output_loading_info=True,
+            use_kernels=False,  # transformers would otherwise swap in kernels from the hub, which nothing has proved
             ignore_mismatched_sizes=True,  # reported below, with the fix
             **_model_options(model, config),
         )

@@ -15,12 +15,13 @@ from app.compat.models import surviving_names
 from app.config import LoraConfig, ModelConfig
 from app.messages import UserError, first_line
 from app.model.experts.adapter import adapted_projections, add_expert_adapters, expert_delta, to_peft
+from app.model.kernels.linear import ADAPTER_NAME
 from app.model.loading import empty_model, load_config
 from app.model.saved_adapter import SavedAdapter
 from app.model.stored import save_tensors
 from app.model.traits import ModelTraits
 
-_ADAPTER, _PREFIX = "default", "base_model.model."
+_PREFIX = "base_model.model."
 _OF_SAVED = ("use_rslora", "rank_pattern", "alpha_pattern")
 _WRAPPED = re.compile(r"\.(token_adapter\.)?base_layer(?=\.)")
 
@@ -127,7 +128,9 @@ def token_rows(model: nn.Module, name: str) -> TokenRows | None:
     adapter = getattr(model.get_submodule(module), "token_adapter", None)
     if adapter is None or kind != "weight":
         return None
-    return TokenRows(f"{module}.token_adapter.trainable_tokens_delta.{_ADAPTER}", adapter.token_indices[_ADAPTER])
+    return TokenRows(
+        f"{module}.token_adapter.trainable_tokens_delta.{ADAPTER_NAME}", adapter.token_indices[ADAPTER_NAME]
+    )
 
 
 def adapter_tensors(model: nn.Module, name: str) -> list[str]:
@@ -135,7 +138,7 @@ def adapter_tensors(model: nn.Module, name: str) -> list[str]:
     module, _, kind = name.rpartition(".")
     layer = model.get_submodule(module)
     if kind == "weight" and hasattr(layer, "lora_A"):
-        return [f"{module}.lora_{factor}.{_ADAPTER}.weight" for factor in "AB"]
+        return [f"{module}.lora_{factor}.{ADAPTER_NAME}.weight" for factor in "AB"]
     if hasattr(layer, f"{kind}_lora_A"):
         return [f"{name}_lora_{factor}" for factor in "AB"]
     return [rows.parameter] if (rows := token_rows(model, name)) else []
@@ -155,7 +158,7 @@ def merged(model: nn.Module, name: str, weight: Tensor, parts: Sequence[Tensor])
     a, b = parts
     if weight.ndim == 3:
         return expert_delta(layer, a, b).add_(weight)
-    delta = b @ a * layer.scaling[_ADAPTER]
+    delta = b @ a * layer.scaling[ADAPTER_NAME]
     return weight + (delta.T if layer.fan_in_fan_out else delta)
 
 
@@ -172,7 +175,7 @@ def save_adapter(model: PreTrainedModel, values: Mapping[str, Tensor], base: Mod
     names = surviving_names(model, saved)
     tensors = {_PREFIX + names.get(name, name): tensor.contiguous().clone() for name, tensor in saved.items()}
     save_tensors(tensors, folder / "adapter_model.safetensors")
-    settings, location = copy(model.peft_config[_ADAPTER]), Path(base.name_or_path).expanduser()
+    settings, location = copy(model.peft_config[ADAPTER_NAME]), Path(base.name_or_path).expanduser()
     settings.base_model_name_or_path = str(location.absolute()) if location.exists() else base.name_or_path
     settings.revision, settings.inference_mode = base.revision, True
     settings.target_modules = _listed_targets(model, empty_model(base, load_config(base), towers=True))

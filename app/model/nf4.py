@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from app.arithmetic import ceil_div
-from app.model.matmul import product
+from app.model.kernels.matmul import product
 from app.model.traits import ModelTraits
 from app.model.weights import Weights, local_part
 

@@ -5,7 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+from app.compat.operators import version
+
+_masters: dict[tuple[torch.UntypedStorage, int], nn.Parameter] = {}
 
 
 def autocast(device: torch.device, bf16: bool) -> AbstractContextManager[object]:
@@ -13,6 +17,15 @@ def autocast(device: torch.device, bf16: bool) -> AbstractContextManager[object]
     if not torch.amp.is_autocast_available(device.type):
         return nullcontext()
     return torch.autocast(device.type, torch.bfloat16, enabled=bf16)
+
+
+def master_of(copy: Tensor) -> nn.Parameter:
+    """Return the master of a working copy that is in place. An operator knows the copy only by its memory."""
+    return _masters[_place(copy)]
+
+
+def _place(tensor: Tensor) -> tuple[torch.UntypedStorage, int]:
+    return tensor.untyped_storage(), int(tensor.storage_offset())
 
 
 class WorkingWeights:
@@ -26,6 +39,7 @@ class WorkingWeights:
         """`on_gradient` is called with a master each time a backward pass has added to its gradient."""
         self._on_gradient = on_gradient
         self._copies: dict[nn.Parameter, nn.Parameter] = {}
+        self._written_at: dict[nn.Parameter, int] = {}  # the master's version when its update wrote the copy
         for master in model.parameters():
             if master.requires_grad:
                 self._copies[master] = copy = nn.Parameter(master.detach().to(dtype))
@@ -45,8 +59,10 @@ class WorkingWeights:
                 copy.grad = None  # a pass that failed may have left one
                 if copy.dtype is master.dtype:
                     copy.data = master.data
-                else:
+                elif self._written_at.get(master) != version(master):
                     copy.copy_(master)
+        masters = {_place(copy): master for master, copy in self._copies.items()}
+        _masters.update(masters)
         for module, name, master in self._slots:
             setattr(module, name, self._copies[master])
         try:
@@ -54,16 +70,22 @@ class WorkingWeights:
         finally:
             for module, name, master in self._slots:
                 setattr(module, name, master)
+            for place in masters:
+                del _masters[place]
 
-    def _add_gradient(self, master: nn.Parameter, copy: torch.Tensor) -> None:
+    def copy_to_write(self, master: nn.Parameter) -> Tensor | None:
+        """Return the bf16 copy, which the caller must write whenever it updates the master. It is then not cast."""
+        copy = self._copies[master]
+        self._written_at[master] = version(master)
+        return None if copy.dtype is master.dtype else copy.detach()
+
+    def _add_gradient(self, master: nn.Parameter, copy: Tensor) -> None:
+        """The copy has no gradient if a fused product has added it to the master's already."""
         gradient, copy.grad = copy.grad, None
-        if gradient is None:
-            return
-        if master.grad is None:
-            master.grad = gradient.to(master.dtype)
-        else:
-            master.grad += gradient
-        self._on_gradient(master)
+        if gradient is not None:
+            master.grad = gradient.to(master.dtype) if master.grad is None else master.grad.add_(gradient)
+        if master.grad is not None:
+            self._on_gradient(master)
 
 
 class Fp32Pass:

@@ -246,7 +246,7 @@ class ModelTraits:
     @property
     def has_replaceable_attention(self) -> bool:
         """Or none at all, beside its recurrent layers."""
-        return self._is_only_recurrent or can_replace_attention(self.backbone)
+        return self.is_only_recurrent or can_replace_attention(self.backbone)
 
     @property
     def takes_positions(self) -> bool:
@@ -255,7 +255,7 @@ class ModelTraits:
     @property
     def counts_own_positions(self) -> bool:
         """Whether it takes a token's position from its index in the row."""
-        return not self.takes_positions and not self._is_only_recurrent
+        return not self.takes_positions and not self.is_only_recurrent
 
     @property
     def ignores_left_padding(self) -> bool:
@@ -270,7 +270,7 @@ class ModelTraits:
         return self.ignores_left_padding and self.takes_positions and sees_all_keys and not architecture.is_wrapper
 
     @property
-    def _is_only_recurrent(self) -> bool:
+    def is_only_recurrent(self) -> bool:
         return self.is_recurrent and not any("Attention" in type(m).__name__ for m in self.backbone.modules())
 
     def _defines(self, function: str) -> bool:

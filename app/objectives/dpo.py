@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from app.batching.sampler import Step
-from app.model.tuning import without_dropout
+from app.model.dropout import without_dropout
 from app.objectives.base import SetupContext
 from app.objectives.pairwise import Pairs, PairwiseObjective
 

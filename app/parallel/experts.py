@@ -29,6 +29,7 @@ def split_experts(experts: nn.Module, ranks: DeviceMesh) -> None:
     use_own_function(experts, functools.partial(_dispatch, ranks.get_group()))
 
 
+@torch.compiler.disable  # the sizes of its messages follow from the routing
 def _dispatch(group: dist.ProcessGroup, rows: Tensor, counts: Tensor, compute: Compute) -> Tensor:
     arriving = torch.empty_like(counts)  # from each rank in turn, for each of this rank's experts
     dist.all_to_all_single(arriving, counts, group=group)

@@ -66,6 +66,10 @@ class Sharded:
             if self._log.has_joined(("reduce_scatter", number)):  # and so the all-reduce across replicas too
                 unit.set_requires_all_reduce(False, recurse=False)
 
+    def copy_to_write(self, master: nn.Parameter) -> Tensor | None:
+        """FSDP casts each shard as it gathers it, and keeps no copy."""
+        return None
+
     def finish_gradients(self) -> None:
         """FSDP has taken the mean over each unit's ranks. For experts, each of those stands for a whole EP group.
 
@@ -79,7 +83,7 @@ class Sharded:
 def _shard_experts(loss_model: ModelWithLoss, mesh: Mesh, policy: MixedPrecisionPolicy) -> list[nn.Parameter]:
     """Each layer's experts are a unit of their own, over the ranks that have the same ones. Returns their weights."""
     ranks = mesh.new_expert_mesh()
-    holders = ranks["replicate", "shard"] if ranks["replicate"].size() > 1 else ranks["shard"]
+    holders = ranks["replicate", "shard"] if ranks.ndim == 3 else ranks["shard"]
     layers = ModelTraits(loss_model.model).experts.values()
     for experts in layers:
         split_experts(experts, ranks["ep"])

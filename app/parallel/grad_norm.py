@@ -12,11 +12,16 @@ def squared_norm_share(model: nn.Module, copies: int) -> Tensor:
     return norm.to(next(model.parameters()).device, torch.float64).square() / copies
 
 
+def clip_factor(norm: float, max_norm: float | None) -> float:
+    """Return what scales a gradient of this `norm` down to `max_norm`. That is 1 for one within the limit."""
+    if max_norm is None or norm <= max_norm:
+        return 1.0
+    return max_norm / (norm + 1e-6)  # as in torch's own function, which fails on experts' other mesh
+
+
 @torch.no_grad()
-def clip(model: nn.Module, norm: float, max_norm: float | None) -> None:
-    """Scale a gradient of this `norm` down to `max_norm`. One within the limit is not touched."""
-    if max_norm is not None and norm > max_norm:
-        factor = max_norm / (torch.tensor(norm) + 1e-6)  # torch's own, whose function fails on experts' other mesh
+def scale_gradients(model: nn.Module, factor: float) -> None:
+    if factor != 1:
         for gradient in _local_gradients(model):
             gradient.mul_(factor)
 

@@ -1,4 +1,4 @@
-"""The ranks of a run as one named `DeviceMesh`, and the process groups that derive from it.
+"""The ranks of a run, and their process groups.
 
 Rank r has the coordinates of element r of a [dp_replicate, dp_shard, cp] grid, so a CP group is a run of neighbours.
 Without sharding, dp_shard is 1. With it, FSDP shards over dp_shard and cp together, and replicates over the rest.
@@ -20,23 +20,24 @@ from app.config.topology import Topology
 T = TypeVar("T")
 
 DIMS = ("dp_replicate", "dp_shard", "cp")
-BATCH_DIMS = ("dp_replicate", "dp_shard")
-"""Ranks that differ along these take different samples."""
-LOSS_DIMS = DIMS
-"""Ranks that differ along these take different tokens, so their losses and gradients add up."""
 SHARD_DIMS = ("dp_shard", "cp")
 
 
 @dataclass(frozen=True)
 class Mesh:
-    """A run of one rank has no process groups, and its collectives do nothing."""
+    """A run of one rank has no process groups, and its collectives do nothing.
+
+    A group is made only where it is used. NCCL makes each one in a collective over all ranks, even a group of one rank.
+    """
 
     device: torch.device
     topology: Topology = field(default_factory=Topology)
-    device_mesh: DeviceMesh | None = None
+    rank: int = 0
     loss_group: dist.ProcessGroup | None = None
+    """All ranks. They take different tokens, so their losses and gradients add up."""
     host_group: dist.ProcessGroup | None = None
     """For values on the host. Sent through NCCL, each would make the host wait for all that the GPU has queued."""
+    cp_group: dist.ProcessGroup | None = None
 
     @classmethod
     def join(cls, topology: Topology) -> "Mesh":
@@ -47,25 +48,21 @@ class Mesh:
     @classmethod
     def over_world(cls, device: torch.device, topology: Topology) -> "Mesh":
         """Once torch.distributed is initialised. `init_device_mesh` would not give the groups `parallel.timeout`."""
-        groups = [_new_group(topology, (dim,)) for dim in DIMS]
-        device_mesh = DeviceMesh.from_group(groups, device.type, _grid(topology), mesh_dim_names=DIMS)
-        return cls(device, topology, device_mesh, _new_group(topology, LOSS_DIMS), _new_group(topology, DIMS, "gloo"))
+        cp_group = _new_group(topology, ("cp",)) if topology.cp > 1 else None
+        groups = _new_group(topology, DIMS), _new_group(topology, DIMS, "gloo"), cp_group
+        return cls(device, topology, dist.get_rank(), *groups)
 
     @property
     def size(self) -> int:
         return self.topology.world_size
 
     @property
-    def rank(self) -> int:
-        return self._coordinate(DIMS)
-
-    @property
     def dp_rank(self) -> int:
-        return self._coordinate(BATCH_DIMS)
+        return self.rank // self.topology.cp
 
     @property
     def cp_rank(self) -> int:
-        return self._coordinate(("cp",))
+        return self.rank % self.topology.cp
 
     @property
     def ep_rank(self) -> int:
@@ -75,25 +72,21 @@ class Mesh:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    @property
-    def cp_group(self) -> dist.ProcessGroup | None:
-        return None if self.device_mesh is None else self.device_mesh.get_group("cp")
-
     def new_fsdp_mesh(self) -> DeviceMesh:
         """As `fully_shard` takes it: one dimension, or two for HSDP."""
-        assert self.device_mesh is not None
         shards = _new_group(self.topology, SHARD_DIMS)
         if shards.size() == self.size:
             return DeviceMesh.from_group(shards, self.device.type)
-        groups, grid = [self.device_mesh.get_group("dp_replicate"), shards], _grid(self.topology).flatten(1)
+        groups, grid = [_new_group(self.topology, ("dp_replicate",)), shards], _grid(self.topology).flatten(1)
         return DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=("replicate", "shard"))
 
     def new_expert_mesh(self) -> DeviceMesh:
-        """The same ranks, with those that share one copy of the model divided into [shard, ep]."""
+        """Return the ranks as [shard, ep], after a dimension "replicate" if there are several copies of the model."""
         topology = self.topology
-        grid = _grid(topology).view(-1, topology.shards // topology.ep, topology.ep)
+        grid = _grid(topology).view(-1, topology.shards // topology.ep, topology.ep).squeeze(0)
         groups = [_group_along(grid, [axis], topology.timeout) for axis in range(grid.ndim)]
-        return DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=("replicate", "shard", "ep"))
+        names = ("replicate", "shard", "ep")[-grid.ndim :]
+        return DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=names)
 
     def new_host_group(self) -> dist.ProcessGroup:
         """Of all ranks, for collectives that run beside the training's."""
@@ -119,6 +112,16 @@ class Mesh:
         if self.host_group is not None:
             dist.barrier(self.host_group)
 
+    def meets_others(self, seconds: float | None) -> bool:
+        """Wait at a barrier, for at most so long if that is given. After a False, the host group is of no more use."""
+        if seconds is None or self.host_group is None:
+            self.barrier()
+            return True
+        try:
+            return dist.barrier(self.host_group, async_op=True).wait(timedelta(seconds=seconds))
+        except RuntimeError:
+            return False
+
     def all_gather_object(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.host_group is not None:
@@ -131,15 +134,6 @@ class Mesh:
         if self.host_group is not None:
             dist.broadcast_object_list(values, src=0, group=self.host_group)
         return values[0]
-
-    def _coordinate(self, dims: tuple[str, ...]) -> int:
-        """This rank's index along these dimensions, flattened."""
-        if self.device_mesh is None:
-            return 0
-        index = 0
-        for dim in dims:
-            index = index * self.device_mesh.size(DIMS.index(dim)) + self.device_mesh.get_local_rank(dim)
-        return index
 
 
 def _grid(topology: Topology) -> Tensor:

@@ -3,6 +3,8 @@
 from contextlib import AbstractContextManager
 from typing import Protocol
 
+from torch import Tensor, nn
+
 from app.model.forward import ModelWithLoss
 from app.model.lora import plain_tensors
 from app.model.weights import Weights, fill, materialize
@@ -29,6 +31,9 @@ class Parallelized(Protocol):
 
     def recover(self) -> None:
         """After an exception, make ready to run the same pass again. The step's gradients will be of no use."""
+
+    def copy_to_write(self, master: nn.Parameter) -> Tensor | None:
+        """Return the bf16 copy of a weight, if the next step can use one that the caller writes in its update."""
 
     def finish_gradients(self) -> None:
         """After a step's passes, leave the reduced fp32 gradients on the parameters."""

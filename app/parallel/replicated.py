@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from app.batching.packing import in_order
 from app.model.forward import ModelWithLoss
@@ -50,6 +50,9 @@ class Replicated:
 
     def recover(self) -> None:
         """Nothing to undo: a bucket that has started is not started again."""
+
+    def copy_to_write(self, master: nn.Parameter) -> Tensor | None:
+        return self._weights.copy_to_write(master)
 
     def finish_gradients(self) -> None:
         if not self._reduced:

@@ -13,15 +13,13 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from app.compat.adam8bit import adamw_update, as_quantized
-from app.compat.recovery import compiler_failure
-from app.messages import first_line, warn
 from app.model.weights import local_part
 
 _MOMENTS = {"exp_avg": True, "exp_avg_sq": False}  # and whether each is signed
 _LARGEST_BLOCK, _SMALLEST_BLOCK = 256, 4
 _SMALLEST_QUANTIZED = 4096
 # On a CPU, compiling takes seconds for each size of tensor, which a small one does not repay.
-_SMALLEST_COMPILED = 2**16
+SMALLEST_COMPILED = 2**16
 
 
 def block_size(weight: Tensor) -> int | None:
@@ -37,10 +35,16 @@ def state_bytes(weight: Tensor) -> int:
 
 class AdamW8bit(torch.optim.Optimizer):
     def __init__(
-        self, params: Iterable[Any], lr: float, betas: tuple[float, float], eps: float, weight_decay: float
+        self,
+        params: Iterable[Any],
+        lr: float,
+        betas: tuple[float, float],
+        eps: float,
+        weight_decay: float,
+        compiled: bool = False,
     ) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
-        self._can_compile = True
+        self._compiled = compiled
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -59,14 +63,7 @@ class AdamW8bit(torch.optim.Optimizer):
             return
         moments = (_moment(state, name) for name in _MOMENTS)
         arguments = values, local_part(grad).reshape(-1), state["step"], *moments, *settings
-        try:
-            adamw_update(self._can_compile and (values.is_cuda or len(values) >= _SMALLEST_COMPILED))(*arguments)
-        except Exception as error:
-            if (cause := compiler_failure(error)) is None:
-                raise
-            warn(f"torch.compile failed, so 8-bit Adam runs uncompiled, which is much slower: {first_line(cause)}")
-            self._can_compile = False
-            adamw_update(False)(*arguments)
+        adamw_update(self._compiled and (values.is_cuda or len(values) >= SMALLEST_COMPILED))(*arguments)
 
 
 def _new_state(weight: Tensor) -> dict[str, Tensor]:

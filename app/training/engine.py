@@ -7,7 +7,7 @@ scaled by those divisors and differentiated, and the gradients add up to that of
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -17,9 +17,14 @@ from transformers import PreTrainedModel
 from app.batching.batcher import Batcher
 from app.batching.microbatch import moved
 from app.batching.sampler import Step
+from app.config import Config
 from app.config.execution import Execution, Failure
+from app.config.routes import Routes
 from app.messages import warn
 from app.model.forward import ModelWithLoss
+from app.model.kernels.candidates import Candidates
+from app.model.kernels.switch import using
+from app.model.proofs.prover import Prover
 from app.objectives import Objective
 from app.objectives.forward_pass import ForwardPass
 from app.parallel.collectives import ContextGroup
@@ -57,11 +62,23 @@ class Engine:
     objective: Objective
     aux_loss_weight: float
     execution: Execution
-    on_fallback: Callable[[Execution], None] | None = None
+    candidates: Candidates
+    prover: Prover
+    on_fallback: Callable[[], None] | None = None
 
     @property
     def model(self) -> PreTrainedModel:
         return self.loss_model.model
+
+    @property
+    def routes(self) -> Routes:
+        """These are the fastest candidates, until the start-up check has settled them."""
+        return Routes(**self.execution.routes)
+
+    def configure(self, execution: Execution) -> None:
+        """Take other settings from the next pass on."""
+        self.execution, self.batcher = execution, self.batcher.with_budget(execution.memory.max_tokens)
+        self.loss_model.layers.configure(execution.memory, execution.compile)
 
     def prefetched(self, steps: Iterable[Step]) -> Iterator[RankStep]:
         """The next step is laid out while the caller computes this one."""
@@ -133,10 +150,14 @@ class Engine:
     def evaluating(self) -> Iterator[None]:
         self.loss_model.eval()
         try:
-            with torch.no_grad():
+            with torch.no_grad(), using(self.routes):
                 yield
         finally:
             self.loss_model.train()
+
+    def as_config(self) -> Config:
+        """Return the run's settings with all that has been chosen so far, for config.yaml."""
+        return replace(self.candidates.config, collator=self.batcher.config).with_execution(self.execution).as_config()
 
     def _lay_out(self, step: Step) -> RankStep:
         corpus, batcher = step.corpus, self.batcher  # which a fallback may replace while this thread works
@@ -162,16 +183,16 @@ class Engine:
             on_device = [batch.to(device) for batch in batches]
             sums.add_(of_pass(ForwardPass(self.loss_model, rank_step.step, on_device, self.cp)))
 
-        return sums, run_passes(rank_step.passes, add, self.parallel, self.cp.log, survivable)
+        with using(self.routes):
+            return sums, run_passes(rank_step.passes, add, self.parallel, self.cp.log, survivable)
 
     def _fall_back(self, failure: Failure) -> None:
         before, after = self.execution, self.execution.after(failure)
         assert after is not None
-        self.execution, self.batcher = after, self.batcher.with_budget(after.memory.max_tokens)
+        self.configure(after)
         self.loss_model.zero_grad()
-        self.loss_model.layers.configure(after.memory, after.compile)
         if self.mesh.is_main:
             changed = [override for override in after.overrides() if override not in before.overrides()]
             warn(f"A rank {failure.value}. Retrying the step, and continuing, with {' '.join(changed)}.")
             if self.on_fallback is not None:
-                self.on_fallback(after)
+                self.on_fallback()

@@ -12,7 +12,6 @@ from app.checkpoint.saver import Saver
 from app.checkpoint.state import TrainState
 from app.config.monitor import Monitor
 from app.data.stream import Stream
-from app.parallel.grad_norm import clip
 from app.parallel.mesh import Mesh
 from app.report.findings import Findings
 from app.training.build import build_engine
@@ -26,7 +25,7 @@ from app.training.failures import divergence
 from app.training.feed import Interrupted, StopSignal, feed_steps
 from app.training.job import Job
 from app.training.metrics import Metrics
-from app.training.optimizer import build_optimizer, learning_rate, update
+from app.training.optimizer import Updater, learning_rate
 from app.training.publishing import publish
 from app.training.reference import ObjectiveSetup
 
@@ -38,9 +37,12 @@ class Trainer:
         self.job, self.start, self.mesh, self.stop_signal = job, start, mesh, stop_signal
         self.config = config = job.config.with_execution(start.execution)
         self.engine = build_engine(config, mesh, job.data.pad_id, job.tokens)
-        self.engine.on_fallback = lambda now: start.outputs.save_config(config.with_execution(now).as_config())
-        self.optimizer = build_optimizer(self.engine.model, config.optimizer)
-        self.state = TrainState(self.engine.model, self.optimizer, mesh)
+        check_start(self.engine, job.data.inspected, job.data.longest)
+        self.engine.on_fallback = self._save_config
+        if mesh.is_main:
+            self._save_config()
+        self.updater = Updater(self.engine.model, config.optimizer, self.engine.routes.optimizer, self.engine.parallel)
+        self.state = TrainState(self.engine.model, self.updater.optimizer, mesh)
         self.progress: Progress = start.progress
         self.evaluators = build_evaluators(job, self.engine, self._stop_ids)
         self.findings = Findings.read(start.outputs.folder) if mesh.is_main and start.progress.step else Findings()
@@ -48,7 +50,6 @@ class Trainer:
     def run(self) -> None:
         engine, data, start = self.engine, self.job.data, self.start
         # All of this sees the original weights, even in a run that resumes.
-        check_start(engine, data.inspected, data.longest)
         answers = Answers(engine, data, self.job.tokenizer, self.config.show_answers)
         answers.generate("before", self._stop_ids())
         engine.objective.set_up(ObjectiveSetup(engine, self.job, start.run.fingerprint, start.run, self.stop_signal))
@@ -91,9 +92,8 @@ class Trainer:
                 raise divergence(number, results, rank_step.step, self.start.outputs.folder, self.mesh)
             if number == self.start.progress.step + 1:
                 check_gradients(self.engine)
-            clip(self.engine.model, results["grad_norm"], config.optimizer.max_grad_norm)
             lr = learning_rate(number, total, config.optimizer)
-            update(self.optimizer, lr)
+            self.updater.step(lr, results["grad_norm"])
 
             metrics.step(number, rank_step, results, lr, seconds=time.perf_counter() - started)
             self.progress = self.progress.after(rank_step.step, streamed=isinstance(self.job.data.train, Stream))
@@ -126,6 +126,9 @@ class Trainer:
 
     def _is_out_of_patience(self) -> bool:
         return self.progress.is_out_of(self.config.evaluation.patience)
+
+    def _save_config(self) -> None:
+        self.start.outputs.save_config(self.engine.as_config())
 
     def _save_findings(self, metrics: Metrics) -> None:
         if self.mesh.is_main:

@@ -35,7 +35,7 @@ def run_passes(
                 gc.collect()  # the failed pass's activations
                 log.rewind()
                 model.recover()
-            with torch.compiler.set_stance("force_eager"):
+            with torch.compiler.set_stance("force_eager"):  # a compiler needs memory too, and may be what failed
                 run([batch.stand_in() for batch in batches])
     return failure
 

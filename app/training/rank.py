@@ -27,7 +27,10 @@ from app.training.scoring import ScoringPayload, score
 
 # Nodes may differ in these keys, and in where the model and the data lie.
 _OWN_KEYS = {"parallel.machine_rank", "parallel.address"}
-_SHARED_GROUPS = ("lora", "collator", "parallel", "objective", "optimizer", "train", "checkpoint", "evaluation")
+_SHARED_GROUPS = (
+    *("lora", "collator", "parallel", "objective", "optimizer"),
+    *("train", "routes", "checkpoint", "evaluation"),
+)
 
 _received: list[int] = []
 

@@ -37,6 +37,7 @@ def score(payload: ScoringPayload, mesh: Mesh, stop_signal: StopSignal) -> None:
         load_weights(engine.model, payload.checkpoint)
     evaluation = evaluate(build_evaluators(job, engine, trained_stops=list))
     if mesh.is_main:
+        outputs.save_config(engine.as_config())
         write_records(job, evaluation, outputs.records)
         worst, wrong = worst_records(job, evaluation), wrong_answers(job, evaluation)
         Findings(data.warnings(), payload.step, worst, wrong).save(outputs.folder)

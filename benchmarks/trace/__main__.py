@@ -9,12 +9,11 @@ from collections import defaultdict
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
-from unittest import mock
 
 import torch
 
 from app.batching.sampler import epoch_steps
-from app.config import Config, DatasetConfig, ModelConfig, ParallelConfig, Precision, TrainConfig
+from app.config import Config, DatasetConfig, LoraConfig, ModelConfig, ParallelConfig, Precision, TrainConfig
 from app.config.execution import Execution
 from app.config.resolved import resolve
 from app.launch.decision import plan_execution
@@ -22,11 +21,10 @@ from app.launch.devices import Device
 from app.launch.footprint import Footprint, RankLoad
 from app.launch.job import prepare_job
 from app.model.build import PendingModel, model_shape
-from app.parallel.grad_norm import clip
 from app.parallel.mesh import Mesh
 from app.training.build import engine_for
 from app.training.job import Job
-from app.training.optimizer import build_optimizer, update
+from app.training.optimizer import Updater
 from benchmarks.flops import H100_FLOPS, needed_flops
 from benchmarks.models import SHAPES, Shape, config_of, word_tokenizer
 from benchmarks.trace.fusion import tracing_compiler
@@ -60,7 +58,7 @@ class Estimate:
         return self.flops / self.seconds / H100_FLOPS
 
 
-def make_job(folder: Path, shape: Shape, workload: Workload) -> Job:
+def make_job(folder: Path, shape: Shape, workload: Workload, rank: int | None = None) -> Job:
     """One step's records, for a model that has no weights."""
     config_of(shape).save_pretrained(folder)
     word_tokenizer().save_pretrained(folder)
@@ -70,7 +68,8 @@ def make_job(folder: Path, shape: Shape, workload: Workload) -> Job:
         path=str(path), chat_template=stand_in_template(workload), max_length=workload.max_length, cache_dir=str(folder)
     )
     train = TrainConfig(batch_size=workload.records, precision=Precision.bf16)
-    config = Config(model=ModelConfig(str(folder)), dataset=dataset, parallel=ParallelConfig(1), train=train)
+    model, lora = ModelConfig(str(folder)), LoraConfig(rank)
+    config = Config(model=model, lora=lora, dataset=dataset, parallel=ParallelConfig(1), train=train)
     return prepare_job(resolve(config))
 
 
@@ -79,20 +78,20 @@ def estimate(job: Job, compile: bool | None = None) -> Estimate:
     config, corpus, model = job.config, job.data.inspected, model_shape(job.config.model, job.tokens)
     chosen = plan_execution(job, H100, config.batches, _RUN_STEPS)
     execution = Execution(chosen.memory, chosen.compile if compile is None else compile)  # with no fallback
-    footprint, recorder = Footprint(model, config.model, config.topology, "cuda"), Recorder()
+    footprint, recorder = Footprint(model, config, "cuda"), Recorder()
     recorder.hold(list(model.parameters()))
-    # torch would refuse the fused optimizer for meta tensors.
-    with tracing_compiler(recorder), recorder, mock.patch("torch.optim.adam._device_dtype_check_for_fused"):
+    with tracing_compiler(recorder), recorder.recording():
         engine = engine_for(PendingModel(model), config.with_execution(execution), Mesh(torch.device("meta")), 0)
-        optimizer = build_optimizer(model, config.optimizer)
+        updater = Updater(model, config.optimizer, engine.routes.optimizer, engine.parallel)
         [work] = itertools.islice(engine.prefetched(epoch_steps(corpus, config.batches, 1)), 1)
         for _ in range(2):  # the first step also makes the optimizer's state
             recorder.kernels.clear()
             engine.backward(work)
-            clip(model, norm=2.0, max_norm=1.0)
-            update(optimizer, lr=1e-5)
+            updater.step(lr=1e-5, grad_norm=2.0)  # which is clipped
     samples = [corpus.sample(index) for index in work.step.samples]
     flops = needed_flops(model.config, [(sample.input_ids.tolist(), sample.labels.tolist()) for sample in samples])
+    if config.model.lora is not None:
+        flops *= 2 / 3  # frozen weights have no gradients
     tokens = sum(batch.input_ids.numel() for batches in work.passes for batch in batches)
     memory = footprint.memory(RankLoad.of(work.passes), execution.memory)
     dry_run_bytes = sum(memory.values()) - memory["runtime"]
@@ -103,7 +102,8 @@ def row(title: str, found: Estimate) -> list[str]:
     settings, tokens = found.execution, found.tokens
     chosen = [f"{settings.memory.max_tokens:,} tokens", "compiled" if settings.compile else "eager"]
     if settings.memory.activation_checkpointing:
-        chosen.append("checkpointed")
+        layers = settings.memory.recomputed_layers or "all"
+        chosen.append(f"{layers} layers recomputed{' but for attention' * settings.memory.keeps_attention}")
     return [
         title,
         ", ".join(chosen),
@@ -113,7 +113,8 @@ def row(title: str, found: Estimate) -> list[str]:
         f"{found.peak_bytes / 2**30:.1f} ({found.dry_run_bytes / 2**30:.1f})",
         f"{found.peak_bytes / tokens / 2**20:.1f}",
         f"{1e3 * found.seconds:.0f}",
-        f"{found.mfu:.0%}",
+        f"{tokens / found.seconds:,.0f}",
+        f"{found.mfu:.1%}",
     ]
 
 
@@ -130,16 +131,17 @@ def main() -> None:
     parser.add_argument("--model", choices=[name for name in SHAPES if "num_experts" not in SHAPES[name]])
     parser.add_argument("--only", nargs="+", choices=GPU_WORKLOADS, default=list(GPU_WORKLOADS))
     parser.add_argument("--eager", action="store_true", help="as with train.compile=false")
+    parser.add_argument("--rank", type=int, help="as with lora.rank")
     parser.add_argument("--kernels", action="store_true", help="list the kernels that take the most time")
     parser.set_defaults(model="Qwen3-1.7B")
     options = parser.parse_args()
     columns = ["Workload", "Chosen", "Tokens", "Kernels a token", "MB moved a token", "Peak GiB (dry run)"]
-    columns += ["Peak MiB a token", "Estimated ms", "Estimated MFU"]
+    columns += ["Peak MiB a token", "Estimated ms", "Tokens/s", "Estimated MFU"]
     print(f"An estimate for one step of {options.model} on an H100. Nothing here ran on a GPU.\n")
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for name in options.only:
         with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
-            job = make_job(Path(folder), SHAPES[options.model], GPU_WORKLOADS[name])
+            job = make_job(Path(folder), SHAPES[options.model], GPU_WORKLOADS[name], options.rank)
             found = estimate(job, compile=False if options.eager else None)
         print(f"| {' | '.join(row(name, found))} |", flush=True)
         if options.kernels:

@@ -13,7 +13,7 @@ from unittest import mock
 
 import sympy
 import torch
-from torch._inductor import config, lowering
+from torch._inductor import config, ir, lowering
 from torch._inductor.codegen.common import register_backend_for_device
 from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
@@ -78,7 +78,9 @@ def _schedule(graph: GraphLowering) -> _Schedule:
     nodes = [node for node in Scheduler(graph.operations).nodes if not isinstance(node, NopKernelSchedulerNode)]
     # The recorder prices the matrix products, from the graph's own operators.
     fused = [node for node in nodes if not isinstance(node, ExternKernelSchedulerNode)]
-    temporaries = {name for node in nodes for name in _stored(node)} - set(graph.get_output_names())
+    # The recorder also counts what a custom operator allocates.
+    own = (node for node in nodes if not isinstance(node.node, ir.FallbackKernel | ir.MultiOutput))
+    temporaries = {name for node in own for name in _stored(node)} - set(graph.get_output_names())
     kernels = [(_describe(node), _bytes_moved(node)) for node in fused]
     return _Schedule(kernels, sympy.Add(*map(_buffer_bytes, temporaries)))
 

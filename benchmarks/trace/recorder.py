@@ -1,20 +1,25 @@
 """Records the kernels and the live memory of operators on meta tensors, which take Spanloom's CUDA path."""
 
+import functools
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
+from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from app.model.kernels.candidates import is_installed
 from benchmarks.trace.prices import Kernel, Kind
 
 aten = torch.ops.aten
-_MATMULS = {aten.mm, aten.addmm, aten.bmm}
+_MATMULS = {aten.mm, aten.addmm, aten.addmm_, aten.bmm}
+_ATTENTION = {aten._flash_attention_forward, aten._flash_attention_backward}
 _NO_KERNEL = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 _NO_KERNEL |= {aten._unsafe_view, aten.lift_fresh}
 # These read only as much of their first argument as they write.
@@ -23,6 +28,18 @@ _GATHERS = {aten.index_select, aten.embedding, aten.gather, aten.index}
 _SCATTERS = {aten.index_add_, aten.index_put_, aten.scatter_}
 # These do not read their first argument.
 _FILLS = {aten.copy_, aten.zero_, aten.fill_, aten.zeros_like, aten.ones_like, aten.new_zeros, aten.new_full}
+# A Triton kernel reads or writes each of its tensors once, apart from these arguments.
+_TRITON_PASSES = {
+    "_rms_norm_forward_kernel": {},
+    "_rms_norm_backward_kernel": {},
+    "_block_rms_norm_forward_kernel": {},
+    "_block_rms_norm_backward_kernel": {},
+    "_swiglu_forward_kernel": {},
+    "_swiglu_backward_kernel": {"a_ptr": 2, "b_ptr": 2},
+    "_triton_rope_strided": {},
+    "cross_entropy_kernel": {"logits": 3},
+    "adamw_kernel": {"weights": 2, "first_moments": 2, "second_moments": 2},
+}
 
 
 def _size(tensor: Tensor) -> int:
@@ -34,8 +51,13 @@ def _on_device(values: object) -> list[Tensor]:
     return [value for value in tree_leaves(values) if isinstance(value, Tensor) and value.is_meta]
 
 
+def operator_body(operator: OpOverload) -> Callable[..., Any] | None:
+    """Return the Python function of one of Spanloom's operators. On meta tensors torch would run only its fake."""
+    return OPDEFS[operator.name()]._init_fn if operator.namespace == "spanloom" else None
+
+
 class Recorder(TorchDispatchMode):
-    """An eager operator is one kernel. A compiled graph reports its own kernels through `compiled`."""
+    """An eager operator or a Triton launch is one kernel. A compiled graph reports its own through `compiled`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -67,8 +89,31 @@ class Recorder(TorchDispatchMode):
         self._change_memory(-temporary_bytes)
         self._in_graph = False
 
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Record operators and Triton's launches, none of which computes anything."""
+        with ExitStack() as stack:
+            if is_installed("triton"):
+                launch = functools.partialmethod(lambda kernel, *args, **named: self._launch(kernel, args, named))
+                stack.enter_context(mock.patch("triton.runtime.jit.JITFunction.run", launch))
+            # torch would refuse the fused optimizer for meta tensors.
+            stack.enter_context(mock.patch("torch.optim.adam._device_dtype_check_for_fused"))
+            stack.enter_context(self)
+            yield
+
+    def _launch(self, kernel: Any, args: tuple[Any, ...], named: dict[str, Any]) -> None:
+        passes, arguments = _TRITON_PASSES[kernel.__name__], dict(zip(kernel.arg_names, args, strict=False)) | named
+        sizes = {name: _size(value) for name, value in arguments.items() if isinstance(value, Tensor)}
+        self.kernels.append(Kernel(kernel.__name__, sum(passes.get(name, 1) * sizes[name] for name in sizes)))
+
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if (body := operator_body(func)) is not None:
+            with self, mock.patch.object(self, "_in_graph", False):
+                return body(*args, **kwargs)
+        with self:  # inside an operator's body, `linear` and its like arrive whole
+            if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
         if func is aten._to_copy.default and args[0].is_meta and kwargs.get("device") == torch.device("cpu"):
             # The step's metrics or an offloaded activation, which have no values here.
             return torch.zeros((), dtype=args[0].dtype).expand(args[0].shape)
@@ -87,8 +132,8 @@ class Recorder(TorchDispatchMode):
         name, operator = func.overloadpacket.__name__, func.overloadpacket
         read, written = sum(map(_size, inputs)), sum(map(_size, outputs))
         if operator in _MATMULS:
-            return [Kernel(name, read + written, Kind.matmul, 2 * outputs[0].numel() * args[-1].shape[-2])]
-        if func.namespace == "torch_attn":
+            return [Kernel(name, read + written, Kind.matmul, 2 * outputs[0].numel() * inputs[-1].shape[-2])]
+        if operator in _ATTENTION:
             return self._attention(name, inputs, read + written)
         if operator in _GATHERS:
             read += written - _size(inputs[0])

@@ -3,11 +3,13 @@
 import math
 
 from app.arithmetic import round_up
+from app.config.routes import ROUTES
 from app.config.schema import (
     CONFIG_VERSION,
     CollatorConfig,
     Config,
     DatasetKind,
+    Head,
     Layout,
     Logger,
     LoggerConfig,
@@ -52,6 +54,7 @@ _LEAST = {
     "train.seed": 0,
     "train.eval_every": 1,
     "train.show_answers": 0,
+    "train.recompute_layers": 1,
     "preview.samples": 0,
     "preview.record": 0,
 }
@@ -84,6 +87,7 @@ def validate(config: Config) -> None:
     _check_objective(config)
     _check_dynamic_batches(config)
     _check_logger(config.logger)
+    _check_routes(config)
     validate_evaluation(config.evaluation)
     validate_export(config.export)
     if config.train.eval_every and not sources.held_out:
@@ -99,6 +103,9 @@ def validate(config: Config) -> None:
         raise UserError(f"train.device_memory is {config.train.device_memory}. Set it to one device's GiB, such as 80.")
     if config.train.offload_activations and config.train.activation_checkpointing is False:
         raise UserError("train.offload_activations needs checkpointing. Add train.activation_checkpointing=true.")
+    for key in ("recompute_layers", "recompute_attention"):
+        if getattr(config.train, key) is not None and config.train.activation_checkpointing is False:
+            raise UserError(f"train.{key} needs activation checkpointing, which is off. Add train.{key}=null.")
     if not all(token.strip() for token in config.model.add_tokens or ()):
         raise UserError("model.add_tokens holds an empty token. Remove it.")
 
@@ -118,6 +125,14 @@ def require_matching_records(paired: bool, takes_pairs: bool) -> None:
         raise UserError("Preference pairs need a preference objective. Add objective=dpo.")
     if takes_pairs and not paired:
         raise UserError("This objective trains on preference pairs. Add dataset=preference.")
+
+
+def _check_routes(config: Config) -> None:
+    for part, routes in ROUTES.items():
+        if (route := getattr(config.routes, part)) not in (None, *routes):
+            raise UserError(f"routes.{part} is {route!r}. It must be one of: {', '.join(routes)}.")
+    if config.routes.head is not None and config.model.head is Head.stock:
+        raise UserError("routes.head is for the chunked head, and model.head is stock. Add routes.head=null.")
 
 
 def _check_batching(config: Config) -> None:

@@ -1,7 +1,8 @@
-"""The experts function that Spanloom registers with transformers, for adapters, NF4 and expert parallelism.
+"""The experts function that Spanloom registers with transformers.
 
 Each token becomes one row for each expert that it goes to. The rows are sorted by expert, so that a projection is one
-grouped matrix product. A model that needs none of the three keeps transformers' own function.
+grouped matrix product. The plain route, "loop", takes one expert at a time. Unless the experts have adapters, are in
+NF4 or are split over ranks, it is the model's own code.
 """
 
 import functools
@@ -14,9 +15,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from app.compat.experts import activate, grouped_mm, normalize_output, set_experts_function
+from app.compat.experts import activate, grouped_mm, normalize_output, own_loop, set_experts_function
+from app.model.experts.load import reported
+from app.model.kernels.switch import active
 from app.model.nf4 import Nf4Weight, nf4_weight
-from app.model.traits import expert_count, expert_projections
+from app.model.traits import expert_projections
 from app.model.weights import local_part
 
 Compute = Callable[[Tensor, Tensor], Tensor]
@@ -33,15 +36,22 @@ def use_own_function(experts: nn.Module, dispatch: Dispatch | None = None) -> No
     set_experts_function(experts, "spanloom", _experts_forward)
 
 
-@torch.compiler.disable
 def _experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    top_k_index = reported(top_k_index)
+    is_stock = experts.dispatch_rows is None and not hasattr(experts, "lora_scaling") and not is_quantized(experts)
+    if is_stock and active().experts == "loop":
+        return own_loop(experts)(experts, hidden_states, top_k_index, top_k_weights)
     tokens, top_k = top_k_index.shape
     expert_ids, order = top_k_index.flatten().long().sort(stable=True)
-    counts = expert_ids.new_zeros(expert_count(experts)).index_add_(0, expert_ids, torch.ones_like(expert_ids))
+    counts = expert_ids.new_zeros(experts.num_experts).index_add_(0, expert_ids, torch.ones_like(expert_ids))
     rows, compute = hidden_states[order // top_k], functools.partial(_own_experts, experts)
     rows = compute(rows, counts) if experts.dispatch_rows is None else experts.dispatch_rows(rows, counts, compute)
     by_token = unsorted(normalize_output(experts, rows, expert_ids), order).unflatten(0, (tokens, top_k))
     return (by_token * top_k_weights[..., None]).sum(dim=1).to(hidden_states.dtype)
+
+
+def is_quantized(experts: nn.Module) -> bool:
+    return hasattr(experts, "nf4_shapes")
 
 
 def unsorted(rows: Tensor, order: Tensor) -> Tensor:
@@ -50,7 +60,7 @@ def unsorted(rows: Tensor, order: Tensor) -> Tensor:
 
 
 def _own_experts(experts: Any, rows: Tensor, counts: Tensor) -> Tensor:
-    if not len(rows):  # under EP. The weights must still get a gradient, and the kernel takes no empty matrix.
+    if rows.shape[0] == 0:  # under EP. The weights must still get a gradient, and the kernel takes no empty matrix.
         return _own_experts(experts, F.pad(rows, (0, 0, 0, 1)), F.pad(counts[1:], (1, 0), value=1))[:0]
     first, second = expert_projections(experts)
     return _project(experts, second, activate(experts, _project(experts, first, rows, counts)), counts)
@@ -59,20 +69,28 @@ def _own_experts(experts: Any, rows: Tensor, counts: Tensor) -> Tensor:
 def _project(experts: Any, name: str, rows: Tensor, counts: Tensor) -> Tensor:
     ends = counts.cumsum(0, dtype=torch.int32)
     if (quantized := nf4_weight(experts, name)) is not None:
-        output = _Nf4Experts.apply(rows, *quantized, ends, experts.is_transposed)
+        output = _nf4_project(rows, *quantized, ends, experts.is_transposed)
     else:
         weight = local_part(getattr(experts, name))
-        output = grouped_mm(rows, weight if experts.is_transposed else weight.mT, ends)
+        output = _multiply(rows, weight if experts.is_transposed else weight.mT, ends)
     if experts.has_bias:
-        output = output + local_part(getattr(experts, f"{name}_bias")).repeat_interleave(
-            counts, dim=0, output_size=len(rows)
-        )
+        expert_ids = torch.bucketize(torch.arange(rows.shape[0], device=rows.device), ends.long(), right=True)
+        # Through fp32, in which the gradients of an expert's many rows are then summed.
+        output = output + local_part(getattr(experts, f"{name}_bias")).float()[expert_ids].to(output.dtype)
     if hasattr(experts, "lora_scaling"):
         a, b = (local_part(getattr(experts, f"{name}_lora_{factor}")) for factor in "AB")
         if short := -a.shape[1] % _ALIGNMENT:
             a, b = F.pad(a, (0, 0, 0, short)), F.pad(b, (0, short))
-        output = output + grouped_mm(grouped_mm(rows, a.mT, ends) * experts.lora_scaling, b.mT, ends)
+        output = output + _multiply(_multiply(rows, a.mT, ends) * experts.lora_scaling, b.mT, ends)
     return output
+
+
+def _multiply(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """Multiply each expert's rows by its matrix. `matrices` are [experts, in, out]."""
+    if active().experts == "grouped":
+        return grouped_mm(rows, matrices, ends)
+    parts = rows.to(matrices.dtype).tensor_split(ends[:-1].tolist())
+    return torch.cat([part @ matrix for part, matrix in zip(parts, matrices.unbind(), strict=True)])
 
 
 class _Nf4Experts(torch.autograd.Function):
@@ -93,6 +111,9 @@ class _Nf4Experts(torch.autograd.Function):
         return _nf4_grouped_mm(grad.contiguous(), weight, ends, ctx.bounds, transpose=ctx.in_by_out), *[None] * 5
 
 
+_nf4_project = torch.compiler.disable(_Nf4Experts.apply)  # it reads the routing on the host
+
+
 def row_bounds(ends: Tensor, rows: int) -> list[int]:
     """Where each expert's rows begin, and where the last one's end. This makes the host wait for the GPU."""
     return [0, *ends[:-1].tolist(), rows]
@@ -103,7 +124,5 @@ def _nf4_grouped_mm(rows: Tensor, weight: Nf4Weight, ends: Tensor, bounds: list[
     for first, last in itertools.pairwise([*range(0, len(ends), at_once), len(ends)]):
         if (start := bounds[first]) < (end := bounds[last]):
             matrices = Nf4Weight(weight.codes[first:last], weight.scales[first:last], weight.shape).dequantized()
-            outputs.append(
-                grouped_mm(rows[start:end], matrices.mT if transpose else matrices, ends[first:last] - start)
-            )
+            outputs.append(_multiply(rows[start:end], matrices.mT if transpose else matrices, ends[first:last] - start))
     return torch.cat(outputs)

@@ -1,37 +1,62 @@
 """How evenly the router spreads a step's tokens over the experts."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from app.model.traits import ModelTraits, expert_count
+
+_choices: list[Tensor] | None = None
+
+
+@torch.library.custom_op("spanloom::reported", mutates_args=())
+def reported(chosen: Tensor) -> Tensor:
+    """Return a copy of the experts that each token goes to, and pass them out of any compiled graph on the way."""
+    if _choices is not None:
+        _choices.append(chosen.clone())
+    return chosen.clone(memory_format=torch.contiguous_format)
+
+
+reported.register_fake(lambda chosen: chosen.new_empty(chosen.shape))
+
+
+@contextmanager
+def collecting_choices() -> Iterator[list[Tensor]]:
+    """Collect the [tokens, top_k] choices of a forward pass, layer by layer, and in a tiled layer tile by tile."""
+    global _choices
+    _choices = []
+    try:
+        yield _choices
+    finally:
+        _choices = None
 
 
 class ExpertLoad:
     """A position counts once for each sample that uses it, so neither padding nor prefix sharing changes the result."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        layers = list(ModelTraits(model).experts.values())
-        self._sizes = [expert_count(experts) for experts in layers]
+        self._sizes = [expert_count(experts) for experts in ModelTraits(model).experts.values()]
         self._counts: dict[int, Tensor] = {}
-        self._uses: Tensor | None = None
-        for number, experts in enumerate(layers):
-            experts.register_forward_pre_hook(functools.partial(self._count, number), with_kwargs=True)
 
     @contextmanager
     def counting(self, uses: Tensor) -> Iterator[None]:
-        """Around a forward pass. Evaluation and recomputed layers do not count."""
-        self._uses = uses.flatten() if torch.is_grad_enabled() else None
-        try:
+        """Count the forward pass that runs inside this. Evaluation and recomputed layers do not count."""
+        with collecting_choices() as choices:
             yield
-        finally:
-            self._uses = None
+        uses, tokens = uses.flatten(), 0
+        if not torch.is_grad_enabled() or sum(map(len, choices)) != len(self._sizes) * len(uses):
+            return
+        for chosen in choices:
+            layer, start = divmod(tokens, len(uses))
+            if layer not in self._counts:
+                self._counts[layer] = uses.new_zeros(self._sizes[layer])
+            own_uses = uses[start : start + len(chosen)].repeat_interleave(chosen.shape[-1])
+            self._counts[layer].index_add_(0, chosen.flatten(), own_uses)
+            tokens += len(chosen)
 
     def take_counts(self, device: torch.device) -> list[Tensor]:
         """This rank's, for each layer, since the last call."""
@@ -43,12 +68,3 @@ class ExpertLoad:
         layers = np.split(np.array(counts), np.cumsum(self._sizes)[:-1].astype(int))
         loads = [float(layer.max() / layer.mean()) for layer in layers if layer.any()]
         return {"expert_load": max(loads)} if loads else {}
-
-    @torch.compiler.disable
-    def _count(self, layer: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        chosen = args[1] if len(args) > 1 else kwargs.get("top_k_index")
-        if self._uses is None or chosen is None or chosen.shape[:-1] != self._uses.shape:
-            return
-        if layer not in self._counts:
-            self._counts[layer] = self._uses.new_zeros(self._sizes[layer])
-        self._counts[layer].index_add_(0, chosen.flatten(), self._uses.repeat_interleave(chosen.shape[-1]))

@@ -39,6 +39,9 @@ class MixerContext:
     all_to_all: AllToAll | None = None
     """Needed only under context parallelism."""
     observed: Observed = field(default_factory=Observed)
+    kept_attention: list[Any] | None = None
+    """In a checkpointed layer that does not recompute attention, the results of its first forward pass."""
+    recomputing: bool = False
     _derived: dict[Hashable, Any] = field(default_factory=dict)
 
     def derived(self, key: Hashable, derive: Callable[[], T]) -> T:

@@ -1,7 +1,7 @@
 """Short causal convolutions over a segment tree, in which each token sees its true predecessors."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -33,7 +33,6 @@ def convolve(
     bias: Tensor | None = None,
     activation: str | None = None,
     dilation: int = 1,
-    **_: Any,
 ) -> Tensor:
     """In place of `causal_conv1d_fn`, on [rows, channels, width]. The arithmetic is still that function's."""
     rows, channels, width = hidden_states.shape

@@ -5,10 +5,9 @@ depth go together: in one call of a flash-linear-attention kernel, or else one b
 """
 
 import importlib
-import importlib.util
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,14 +16,10 @@ from torch import Tensor
 
 from app.batching.microbatch import moved
 from app.batching.segments import SegmentTree
+from app.model.kernels.switch import active
 from app.model.mixers.context import MixerContext
 from app.model.mixers.heads import HeadSplit, arrival_order, idle
 
-_NO_KERNELS = (
-    "flash-linear-attention is not installed, so the model's recurrent layers run in plain torch, which is much "
-    "slower and needs more memory. Run `pip install 'spanloom[hybrid]'`."
-)
-_NO_FP32_KERNELS = "In fp32 the model's recurrent layers run in plain torch, which is much slower. Use bf16."
 # A longer chunk would mostly be padding on a tree's short segments.
 _TORCH_CHUNK = 64
 
@@ -47,14 +42,10 @@ Kernel = Callable[[Sequence[Tensor], Tensor | None, _Level], tuple[Tensor, Tenso
 
 
 def fused_kernel(name: str, values: Tensor) -> Callable[..., tuple[Tensor, Tensor]] | None:
-    """flash-linear-attention's `chunk_NAME`, if it can run."""
-    if not values.is_cuda or values.dtype is torch.float32 or not has_fused_kernels():
+    """Return flash-linear-attention's `chunk_NAME` if that route is in force. Its kernels are not exact in fp32."""
+    if active().scan != "fla" or values.dtype is torch.float32:
         return None
     return getattr(importlib.import_module(f"fla.ops.{name}"), f"chunk_{name}")
-
-
-def has_fused_kernels() -> bool:
-    return importlib.util.find_spec("fla") is not None
 
 
 def delta_rule(
@@ -67,8 +58,7 @@ def delta_rule(
     g: Tensor,
     beta: Tensor,
     use_qk_l2norm_in_kernel: bool = False,
-    **_: Any,
-) -> tuple[Tensor, None]:
+) -> Tensor:
     """In place of the model's chunked delta rule, on [rows, width, heads, ...]. `name` is that of its fused kernel."""
     options = {"use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel, "output_final_state": True}
 
@@ -79,10 +69,10 @@ def delta_rule(
         assert fused is not None
         return fused(*inputs, initial_state=states, **_offsets(level), **options)
 
-    fused, split = _fused_or_noted(name, context, value), HeadSplit(context, value.shape[2])
+    fused, split = fused_kernel(name, value), HeadSplit(context, value.shape[2])
     inputs = split.scatter(*(tensor.flatten(0, 1) for tensor in (query, key, value, g, beta)))
     output = _scan(context, inputs, many if fused else _one_by_one(one)) if inputs[2].numel() else idle(inputs[2])
-    return split.gather(output, value.shape[0] * value.shape[1]).reshape(value.shape), None
+    return split.gather(output, value.shape[0] * value.shape[1]).reshape(value.shape)
 
 
 def mamba2(
@@ -98,12 +88,10 @@ def mamba2(
     dt_bias: Tensor | None = None,
     dt_softplus: bool = False,
     dt_limit: tuple[float, float] = (0.0, torch.inf),
-    return_final_states: bool = False,
-    **_: Any,
-) -> Tensor | tuple[Tensor, None]:
+) -> Tensor:
     """In place of `mamba2_chunk_scan`, under its names: the input x, the step dt, the decay A, and the maps B and C."""
     shape = hidden_states.shape
-    fused, split = _fused_or_noted("simple_gla", context, hidden_states), HeadSplit(context, shape[2])
+    fused, split = fused_kernel("simple_gla", hidden_states), HeadSplit(context, shape[2])
     decay, skip, bias = A[split.own], *(None if tensor is None else tensor[split.own] for tensor in (D, dt_bias))
 
     def one(inputs: Sequence[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -129,17 +117,8 @@ def mamba2(
         else idle(inputs[0], decay, skip, bias)
     )
     # The torch function returns fp32, and every rank must send one type.
-    output = split.gather(output.to(hidden_states.dtype if fused else torch.float32), shape[0] * shape[1]).reshape(
-        shape
-    )
-    return (output, None) if return_final_states else output
-
-
-def _fused_or_noted(name: str, context: MixerContext, values: Tensor) -> Callable[..., tuple[Tensor, Tensor]] | None:
-    fused = fused_kernel(name, values)
-    if fused is None and values.is_cuda:
-        context.observed.slow.add(_NO_FP32_KERNELS if has_fused_kernels() else _NO_KERNELS)
-    return fused
+    output = output.to(hidden_states.dtype if fused else torch.float32)
+    return split.gather(output, shape[0] * shape[1]).reshape(shape)
 
 
 def _offsets(level: _Level) -> dict[str, Tensor]:

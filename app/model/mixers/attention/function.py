@@ -1,17 +1,22 @@
-"""The attention function that runs a plan, registered with transformers. No model file is patched."""
+"""The attention function that runs a plan, registered with transformers. No model file is patched.
 
-from typing import Any
+The work is in two custom operators. A plan differs from batch to batch, so it stays outside a compiled layer's graph.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from app.model.mixers.attention.kernels import Varlen
-from app.model.mixers.attention.routes import attention_dtype, segment_kernels, varlen_kernels, varlen_obstacle
-from app.model.mixers.attention.segment import AttentionOptions, attend_segment
-from app.model.mixers.attention.shared_keys import SharedKeyAttention
-from app.model.mixers.context import MixerContext, current
+from app.model.kernels.switch import record
+from app.model.kernels.tickets import blank_ticket, issue_ticket, redeem
+from app.model.mixers.attention.routes import attention_dtype, kernels_for
+from app.model.mixers.attention.segment import AttentionOptions
+from app.model.mixers.attention.shared_keys import PlannedKernels
+from app.model.mixers.context import current
 from app.model.precision import autocast
 from app.model.traits import query_scale
 
@@ -20,9 +25,8 @@ PLANNED = "spanloom"
 _HARMLESS = ("position_ids", "cache_position", "input_ids")
 
 
-@torch.compiler.disable  # a plan differs from batch to batch, and would be compiled anew for each
 def planned_attention(
-    module: nn.Module,
+    module: nn.Module | None,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -38,46 +42,99 @@ def planned_attention(
     """Takes [rows, heads, width, dim] and returns [rows, width, heads, dim]."""
     context = current()
     assert context is not None, "outside Spanloom's forward pass, a model has its own attention"
-    plan, observed, (rows, heads, width, dim) = context.batch.plan, context.observed, query.shape
-    options = AttentionOptions(dim**-0.5 if scaling is None else scaling, sliding_window, softcap, s_aux, dropout)
-    observed.windows.add(sliding_window)
-    others["attention_mask"] = attention_mask
-    observed.unknown |= {name for name in others if isinstance(others[name], Tensor) and name not in _HARMLESS}
-    if (scale := query_scale(module)) is not None:  # the model has applied it by the index in the row
+    rows, heads, width, _ = query.shape
+    if not torch.compiler.is_compiling():
+        others["attention_mask"] = attention_mask
+        tensors = {name for name in others if isinstance(others[name], Tensor)}
+        context.observed.unknown |= tensors.difference(_HARMLESS)
+        context.observed.windows.add(sliding_window)
+        scoring = {"scaling": scaling, "sliding_window": sliding_window, "softcap": softcap, "s_aux": s_aux}
+        record("attention", planned_attention, query, key, value, **scoring)
+    if module is not None and (scale := query_scale(module)) is not None:  # the model has applied it by the row's index
         factor = scale(context.batch.position_ids) / scale(torch.arange(width, device=query.device))
         query = (query * factor[:, None, :, None]).to(query.dtype)
+    q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
+    output, _ = _attention(q, k, v, s_aux, scaling, sliding_window, softcap, dropout)
+    return output.view(rows, width, heads, -1), None
 
-    dtype = attention_dtype(value, plan, options)  # some models leave q and k in fp32 beside a bf16 v
-    # Fused kernels want one head size, and latent attention's values are narrower than its keys.
-    size = max(dim, value.shape[-1])
-    q, k, v = (_widened(tensor.transpose(1, 2).flatten(0, 1).to(dtype), size) for tensor in (query, key, value))
-    obstacle = "the CPU" if query.is_cpu else varlen_obstacle(q, plan, options)
-    if obstacle is not None and not query.is_cpu:
-        observed.slow.add(f"No fused kernel takes {obstacle}, so attention runs one sample at a time, which is slower.")
+
+class _Forward(NamedTuple):
+    """What the backward pass needs to know of the forward pass."""
+
+    kernels: PlannedKernels
+    lses: Sequence[Tensor]
+    dtype: torch.dtype
+
+
+@torch.library.custom_op("spanloom::attention", mutates_args=())
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+    dropout: float,
+) -> tuple[Tensor, Tensor]:
+    """Return the output and a ticket, for tensors of [tokens, heads, dim]."""
+    context = current()
+    assert context is not None
+    options = AttentionOptions(query.shape[-1] ** -0.5 if scale is None else scale, window, softcap, sinks, dropout)
+    dtype = attention_dtype(value, context.batch.plan, options)  # some models leave q and k in fp32 beside a bf16 v
+    q, k, v = _alike(dtype, query, key, value)
+    kernels = PlannedKernels(kernels_for(q, context, options), context.batch.plan, context.all_to_all)
+    if context.recomputing and context.kept_attention:
+        output, lses = context.kept_attention.pop(0)
+    else:
+        with autocast(query.device, bf16=False):
+            output, lses = kernels.forward(q, k, v)
+        output = _as(value, output)
+        if context.kept_attention is not None and not context.recomputing:
+            context.kept_attention.append((output.detach(), lses))
+    return output, issue_ticket(query, _Forward(kernels, lses, dtype))
+
+
+@torch.library.custom_op("spanloom::attention_backward", mutates_args=())
+def _attention_backward(
+    grad: Tensor, output: Tensor, ticket: Tensor, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
+) -> list[Tensor]:
+    kernels, lses, dtype = redeem(ticket)
     with autocast(query.device, bf16=False):
-        output = attend(q, k, v, context, options, varlen=obstacle is None)
-    if size > value.shape[-1]:
-        output = output[..., : value.shape[-1]]
-    return output.to(value.dtype).reshape(rows, width, heads, -1), None
+        found = kernels.backward(*_alike(dtype, grad.contiguous(), query, key, value, output), lses)
+    inputs = query, key, value, sinks
+    return [_as(tensor, gradient) for tensor, gradient in zip(inputs, found, strict=True) if tensor is not None]
 
 
-def attend(
-    query: Tensor, key: Tensor, value: Tensor, context: MixerContext, options: AttentionOptions, varlen: bool
-) -> Tensor:
-    """Over [tokens, heads, dim], with a CUDA kernel or else a segment at a time."""
-    plan = context.batch.plan
-    if plan.self_contained and not varlen and not (query.is_cpu and query.dtype is torch.bfloat16):  # slow in SDPA
-        # One split, since the gradient of each separate slice would be as large as the whole row.
-        segments = zip(*(tensor.split(list(plan.query_lengths)) for tensor in (query, key, value)), strict=True)
-        return torch.cat([attend_segment(q, k, v, None, options) for q, k, v in segments])
-    kernels = varlen_kernels(query, context, options) if varlen else segment_kernels(query, plan, options)
-    if plan.self_contained and isinstance(kernels[0], Varlen):
-        return kernels[0].forward(query, key, value)[0]
-    return SharedKeyAttention.apply(query, key, value, options.sinks, kernels, plan, context.all_to_all)
+def _alike(dtype: torch.dtype, *tensors: Tensor) -> list[Tensor]:
+    """Give the tensors one type and one head size, as kernels want. Latent attention's values are narrower."""
+    size = max(tensor.shape[-1] for tensor in tensors)
+    return [(F.pad(t, (0, size - t.shape[-1])) if t.shape[-1] < size else t).to(dtype) for t in tensors]
 
 
-def _widened(tensor: Tensor, size: int) -> Tensor:
-    return F.pad(tensor, (0, size - tensor.shape[-1])) if tensor.shape[-1] < size else tensor
+def _as(like: Tensor, result: Tensor) -> Tensor:
+    """Undo `_alike`."""
+    return result[..., : like.shape[-1]].to(like.dtype).contiguous()
 
 
+@_attention.register_fake
+def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return value.new_empty(query.shape[0], query.shape[1], value.shape[2]), blank_ticket(query)
+
+
+@_attention_backward.register_fake
+def _(grad: Tensor, output: Tensor, ticket: Tensor, *inputs: Tensor | None) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in inputs if tensor is not None]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:4])
+
+
+def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    gradients = _attention_backward(grad, *ctx.saved_tensors)
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+
+
+_attention.register_autograd(_backward, setup_context=_save)
 AttentionInterface.register(PLANNED, planned_attention)

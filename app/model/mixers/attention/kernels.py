@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from app.batching.attention_plan import Call, Segment
-from app.compat.attention import Offsets, cpu_flash_backward, cpu_flash_forward, varlen_backward, varlen_forward
+from app.compat import attention as operators
+from app.compat.attention import Offsets, cpu_flash_backward, cpu_flash_forward
+from app.compat.operators import with_autograd
 from app.model.mixers.attention.cpu_bf16 import blocked_backward, blocked_forward
 from app.model.mixers.attention.segment import AttentionOptions, attend_segment, heads_first
 
@@ -21,11 +23,20 @@ class Gradients(NamedTuple):
     sinks: Tensor | None = None
 
 
+class WholeRow:
+    """The block of a kernel that takes all of a rank's queries and keys as they lie."""
+
+    queries = slice(None)
+
+
+Block = Call | Segment | WholeRow
+
+
 class Kernel(Protocol):
     """The two passes are separate calls, so that the caller decides what is kept between them."""
 
     @property
-    def block(self) -> Call | Segment: ...
+    def block(self) -> Block: ...
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor | None]:
         """The output and, if the backward pass needs it, the log-sum-exp of the scores."""
@@ -36,19 +47,23 @@ class Kernel(Protocol):
 
 
 @dataclass(frozen=True)
-class Varlen:
+class Flash:
     """FlashAttention on CUDA, for many segments at once. It aligns the causal diagonal to the bottom right."""
 
     block: Call
     options: AttentionOptions
+    version: str | None = None
+    """This is "FA3" or "FA4", or None for torch's own FlashAttention 2."""
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        return varlen_forward(query, key, value, *self._arguments())
+        operators.use_flash(self.version)
+        return operators.flash_forward(query, key, value, *self._arguments())
 
     def backward(
         self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor
     ) -> Gradients:
-        return Gradients(*varlen_backward(grad, (query, key, value, output, lse), *self._arguments()))
+        operators.use_flash(self.version)
+        return Gradients(*operators.flash_backward(grad, (query, key, value, output, lse), *self._arguments()))
 
     def _arguments(self) -> tuple[Offsets, float, tuple[int, int]]:
         call, window = self.block, self.options.window
@@ -86,7 +101,9 @@ class CpuFlash:
             cpu_flash_backward(grad, query, k, v, output, lse, 0.0, causal, scale=self.scale) for k, v, causal in parts
         ]
         d_queries, d_keys, d_values = ([part[at][0].transpose(0, 1) for part in found] for at in range(3))
-        return Gradients(sum(d_queries[1:], d_queries[0]), torch.cat(d_keys), torch.cat(d_values))
+        if len(found) == 1:
+            return Gradients(d_queries[0], d_keys[0], d_values[0])
+        return Gradients(d_queries[0] + d_queries[1], torch.cat(d_keys), torch.cat(d_values))
 
     def _parts(self, queries: int, key: Tensor, value: Tensor) -> Iterator[tuple[Tensor, Tensor, bool]]:
         """Keys, values and whether they are causal. An empty part would crash the kernel."""
@@ -131,10 +148,10 @@ class Recomputed:
     ) -> Gradients:
         query, key, value = (tensor.detach().requires_grad_() for tensor in (query, key, value))
         sinks = None if self.options.sinks is None else self.options.sinks.detach().requires_grad_()
-        with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False), self._same_dropout(grad.device):
-            output = attend_segment(query, key, value, self.block.ahead, replace(self.options, sinks=sinks))
         inputs = [tensor for tensor in (query, key, value, sinks) if tensor is not None]
-        return Gradients(*torch.autograd.grad(output, inputs, grad))
+        with with_autograd(), self._same_dropout(grad.device):
+            output = attend_segment(query, key, value, self.block.ahead, replace(self.options, sinks=sinks))
+            return Gradients(*torch.autograd.grad(output, inputs, grad))
 
     @contextmanager
     def _same_dropout(self, device: torch.device) -> Iterator[None]:

@@ -1,67 +1,89 @@
-"""Attention whose segments see keys beyond their own: those of a shared prefix, or of another CP rank.
+"""Runs a plan's kernels, whose segments may see keys beyond their own: a shared prefix's, or another CP rank's.
 
 The keys are gathered for one block of segments at a time, and again in the backward pass, so no copy outlives its
 kernel call. Tensors are [tokens, heads, dim].
 """
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from app.batching.attention_plan import AttentionPlan, Exchange
-from app.model.mixers.attention.kernels import Kernel
+from app.batching.attention_plan import AttentionPlan, Call, Exchange
+from app.model.mixers.attention.kernels import Gradients, Kernel, WholeRow
 from app.model.mixers.context import AllToAll
 
 
-class SharedKeyAttention(torch.autograd.Function):
-    """`kernels` tile the queries. `sinks` is an argument only so that autograd hands it its gradient."""
+@dataclass(frozen=True)
+class PlannedKernels:
+    kernels: Sequence[Kernel]
+    """Their blocks tile the queries."""
+    plan: AttentionPlan
+    all_to_all: AllToAll | None
 
-    @staticmethod
-    def forward(
-        ctx: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        sinks: Tensor | None,
-        kernels: Sequence[Kernel],
-        plan: AttentionPlan,
-        all_to_all: AllToAll,
-    ) -> Tensor:
-        keys, values = _with_received(key, value, plan.exchange, all_to_all)
-        results = (k.forward(query[k.block.queries], *_gathered(keys, values, plan.keys_of(k.block))) for k in kernels)
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        """Return the output, and each kernel's log-sum-exp."""
+        keys, values = _with_received(key, value, self.plan.exchange, self.all_to_all)
+        results = (k.forward(query[k.block.queries], *self._seen_by(k, keys, values)) for k in self.kernels)
         outputs, lses = zip(*results, strict=True)
-        output = _joined(outputs, kernels, len(query))
-        ctx.save_for_backward(query, key, value, output, *lses)
-        ctx.kernels, ctx.plan, ctx.all_to_all = kernels, plan, all_to_all
-        return output
+        return _joined(outputs, self.kernels, len(query)), lses
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, *lses = ctx.saved_tensors
-        keys, values = _with_received(key, value, ctx.plan.exchange, ctx.all_to_all)
+    def backward(
+        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lses: Sequence[Tensor]
+    ) -> Gradients:
+        keys, values = _with_received(key, value, self.plan.exchange, self.all_to_all)
         # A shared key has a gradient from each sample. Summed in bf16, a thousand of them would be off by a third.
-        d_keys, d_values = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (keys, values))
-        d_queries, d_sinks = [], []
-        for kernel, lse in zip(ctx.kernels, lses, strict=True):
-            rows, index = kernel.block.queries, ctx.plan.keys_of(kernel.block)
-            found = kernel.backward(grad[rows], query[rows], *_gathered(keys, values, index), output[rows], lse)
+        sums = [tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in (keys, values) if self._gathers]
+        d_queries, d_own_keys, d_own_values, d_sinks = [], [], [], []
+        for kernel, lse in zip(self.kernels, lses, strict=True):
+            rows = kernel.block.queries
+            found = kernel.backward(grad[rows], query[rows], *self._seen_by(kernel, keys, values), output[rows], lse)
             d_queries.append(found.query)
-            d_keys.index_add_(0, index, found.key.float())
-            d_values.index_add_(0, index, found.value.float())
+            if self._gathers:
+                self._add_by_key(sums, kernel, (found.key, found.value))
+            else:
+                d_own_keys.append(found.key)
+                d_own_values.append(found.value)
             if found.sinks is not None:
                 d_sinks.append(found.sinks.float())
             del found  # before the next block's keys are gathered
-        if ctx.plan.exchange is not None:
-            d_keys, d_values = _with_returned(d_keys, d_values, key.dtype, ctx.plan.exchange, ctx.all_to_all)
-        d_query = _joined(d_queries, ctx.kernels, len(query))
+        d_keys, d_values = sums or (_joined(parts, self.kernels, len(key)) for parts in (d_own_keys, d_own_values))
+        if self.plan.exchange is not None:
+            d_keys, d_values = _with_returned(d_keys, d_values, key.dtype, self.plan.exchange, self.all_to_all)
         d_sink = torch.stack(d_sinks).sum(dim=0) if d_sinks else None
-        return d_query, d_keys.to(key.dtype), d_values.to(value.dtype), d_sink, None, None, None
+        return Gradients(_joined(d_queries, self.kernels, len(query)), d_keys, d_values, d_sink)
 
+    @property
+    def _gathers(self) -> bool:
+        return not self.plan.self_contained and not isinstance(self.kernels[0].block, WholeRow)
 
-def _gathered(keys: Tensor, values: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
-    return keys.index_select(0, index), values.index_select(0, index)
+    def _key_index(self, kernel: Kernel) -> Tensor:
+        assert not isinstance(kernel.block, WholeRow)
+        return self.plan.keys_of(kernel.block)
+
+    def _add_by_key(self, totals: Sequence[Tensor], kernel: Kernel, parts: Sequence[Tensor]) -> None:
+        """Add the gradients of a block's gathered keys and values to those of the tokens that they were copied from."""
+        index, block = self._key_index(kernel), kernel.block
+        if not isinstance(block, Call):
+            for total, part in zip(totals, parts, strict=True):
+                total.index_add_(0, index, part.float())
+            return
+        # A call has many copies of each token. `embedding_bag` sums them in fp32 as it reads them, with no atomics.
+        rows, tokens = block.queries, len(totals[0])
+        if isinstance(rows, slice) and block.causal and self.plan.exchange is None:
+            tokens = rows.stop  # no key lies after the call's last query
+        in_order, order = index.sort(stable=True)
+        starts = torch.searchsorted(in_order, torch.arange(tokens, device=index.device))
+        for total, part in zip(totals, parts, strict=True):
+            total[:tokens].flatten(1).add_(F.embedding_bag(order, part.flatten(1), starts, mode="sum"))
+
+    def _seen_by(self, kernel: Kernel, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        if not self._gathers:
+            return keys[kernel.block.queries], values[kernel.block.queries]
+        index = self._key_index(kernel)
+        return keys.index_select(0, index), values.index_select(0, index)
 
 
 def _joined(parts: Sequence[Tensor], kernels: Sequence[Kernel], tokens: int) -> Tensor:
@@ -74,10 +96,13 @@ def _joined(parts: Sequence[Tensor], kernels: Sequence[Kernel], tokens: int) -> 
     return whole
 
 
-def _with_received(key: Tensor, value: Tensor, exchange: Exchange | None, all_to_all: AllToAll) -> Sequence[Tensor]:
+def _with_received(
+    key: Tensor, value: Tensor, exchange: Exchange | None, all_to_all: AllToAll | None
+) -> Sequence[Tensor]:
     """The rank's own keys and values, followed by those of the other ranks that it needs."""
     if exchange is None:
         return key, value
+    assert all_to_all is not None
     sent = torch.cat([tensor.index_select(0, exchange.send_index) for tensor in (key, value)], dim=-1)
     received = all_to_all(sent, exchange.send_counts, exchange.receive_counts)
     keys, values = received.split([key.shape[-1], value.shape[-1]], dim=-1)
@@ -85,9 +110,10 @@ def _with_received(key: Tensor, value: Tensor, exchange: Exchange | None, all_to
 
 
 def _with_returned(
-    d_keys: Tensor, d_values: Tensor, dtype: torch.dtype, exchange: Exchange, all_to_all: AllToAll
+    d_keys: Tensor, d_values: Tensor, dtype: torch.dtype, exchange: Exchange, all_to_all: AllToAll | None
 ) -> tuple[Tensor, Tensor]:
     """The gradients of the rank's own keys and values, with those from the ranks that they were sent to."""
+    assert all_to_all is not None
     own = len(d_keys) - sum(exchange.receive_counts)
     sent = torch.cat([d_keys[own:], d_values[own:]], dim=-1).to(dtype)
     returned = all_to_all(sent, exchange.receive_counts, exchange.send_counts).float()

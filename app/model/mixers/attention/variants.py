@@ -1,18 +1,26 @@
-"""Fused routes for the attention that FlashAttention does not take as it is: sinks, soft caps and wide heads."""
+"""The CUDA kernels beside FlashAttention's own: for sinks, soft caps and wide heads, and FlexAttention's tree mask."""
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
-from app.batching.attention_plan import Call, Segment
+from app.batching.attention_plan import AttentionPlan, Call
+from app.batching.microbatch import moved
 from app.compat.attention import efficient_varlen
-from app.model.mixers.attention.kernels import Gradients, Kernel
+from app.compat.operators import with_autograd
+from app.model.mixers.attention.kernels import Block, Gradients, Kernel, WholeRow
 from app.model.mixers.attention.segment import AttentionOptions, heads_first, repeat_heads
+
+# FlexAttention's backward pass needs this many bytes of shared memory for heads of 256, unless its blocks are smaller.
+# Consumer cards, the L4 and the L40S have 101,376.
+_WIDE_FLEX_BYTES = 114_688
+_SMALL_BACKWARD_BLOCKS = dict.fromkeys(("BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"), 32)
 
 
 @dataclass(frozen=True)
@@ -27,7 +35,7 @@ class WithSinks:
     sinks: Tensor
 
     @property
-    def block(self) -> Call | Segment:
+    def block(self) -> Block:
         return self.kernel.block
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,7 +60,7 @@ def _by_token(values: Tensor) -> Tensor:
 class Differentiated:
     """A fused function that only autograd can differentiate. The backward pass calls it once more."""
 
-    block: Call
+    block: Block
     attend: Callable[[Tensor, Tensor, Tensor], Tensor]
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, None]:
@@ -62,9 +70,8 @@ class Differentiated:
         self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor
     ) -> Gradients:
         inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value)]
-        with torch.enable_grad():
-            again = self.attend(*inputs)
-        return Gradients(*torch.autograd.grad(again, inputs, grad))
+        with with_autograd():
+            return Gradients(*torch.autograd.grad(self.attend(*inputs), inputs, grad))
 
 
 def wide_heads(call: Call, scale: float) -> Kernel:
@@ -78,19 +85,43 @@ def wide_heads(call: Call, scale: float) -> Kernel:
     return Differentiated(call, attend)
 
 
-def soft_capped(call: Call, mask: BlockMask, options: AttentionOptions) -> Kernel:
-    """FlexAttention. It is fused only when compiled, which needs a GPU."""
-    flex: Any = _compiled(flex_attention) if call.cu_keys.is_cuda else flex_attention
-    assert options.softcap is not None
-    settings = {"score_mod": _cap(options.softcap), "block_mask": mask, "scale": options.scale, "enable_gqa": True}
+def flex(block: Call | WholeRow, mask: BlockMask, options: AttentionOptions) -> Kernel:
+    """FlexAttention, which takes a soft cap and any mask. It is fused only when compiled, which needs a GPU."""
+    cap = None if options.softcap is None else _cap(options.softcap)
+    settings = {"score_mod": cap, "block_mask": mask, "scale": options.scale, "enable_gqa": True}
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return flex(*map(heads_first, (query, key, value)), **settings)[0].transpose(0, 1)
+        function: Any = _compiled(flex_attention) if query.is_cuda else flex_attention
+        tensors = map(heads_first, (query, key, value))
+        return function(*tensors, **settings, kernel_options=_flex_blocks(query))[0].transpose(0, 1)
 
-    return Differentiated(call, attend)
+    return Differentiated(block, attend)
 
 
-def block_mask(call: Call, window: int | None) -> BlockMask:
+def _flex_blocks(query: Tensor) -> dict[str, int] | None:
+    if not query.is_cuda or query.shape[-1] <= 128:
+        return None
+    shared_memory = getattr(torch.cuda.get_device_properties(query.device), "shared_memory_per_block_optin", 0)
+    return _SMALL_BACKWARD_BLOCKS if shared_memory < _WIDE_FLEX_BYTES else None
+
+
+def tree_mask(plan: AttentionPlan, positions: Tensor, window: int | None) -> BlockMask:
+    """Return the mask of a causal plan that has all of its keys, over the tokens as they lie.
+
+    They lie in depth-first order, so the queries that see a key are one run: from the key to the end of its subtree.
+    """
+    segment_ends = np.repeat(np.cumsum(plan.query_lengths), plan.key_lengths)
+    ends = moved(torch.from_numpy(segment_ends), positions.device)
+    subtree_end = torch.zeros_like(positions).scatter_reduce_(0, plan.key_index, ends, "amax")
+
+    def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        visible = (key <= query) & (query < subtree_end[key])
+        return visible if window is None else visible & (positions[query] - positions[key] < window)
+
+    return _block_mask(sees, len(positions), len(positions), positions.device)
+
+
+def call_mask(call: Call, window: int | None) -> BlockMask:
     """Each query sees one run of the call's keys."""
     place = torch.arange(call.query_count, device=call.cu_keys.device)
     segment = torch.bucketize(place, call.cu_queries[1:].long(), right=True)
@@ -103,8 +134,12 @@ def block_mask(call: Call, window: int | None) -> BlockMask:
     def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (first[query] <= key) & (key < end[query])
 
-    create: Callable[..., BlockMask] = _compiled(create_block_mask) if place.is_cuda else create_block_mask
-    return create(sees, None, None, call.query_count, call.key_count, place.device)
+    return _block_mask(sees, call.query_count, call.key_count, place.device)
+
+
+def _block_mask(sees: Callable[..., Tensor], queries: int, keys: int, device: torch.device) -> BlockMask:
+    create: Callable[..., BlockMask] = _compiled(create_block_mask) if device.type == "cuda" else create_block_mask
+    return create(sees, None, None, queries, keys, device)
 
 
 @functools.cache

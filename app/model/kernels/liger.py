@@ -1,0 +1,124 @@
+"""Liger's fused RMSNorm, SwiGLU, GeGLU and RoPE, in place of a model's own.
+
+Families give the same names to different formulas. So a module or a function is recognised by what it computes on a few
+values, and any other is left alone. Compiled code keeps the model's own, which the compiler fuses with their
+neighbours.
+"""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from app.model.kernels.switch import active, record
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "swiglu": F.silu,
+    "geglu": functools.partial(F.gelu, approximate="tanh"),
+}
+# What code with another structure raises when it is given the few values.
+_OTHER_STRUCTURE = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
+
+
+def _is_on(part: str) -> bool:
+    return getattr(active(), part) == "liger" and not torch.compiler.is_compiling()
+
+
+def _values(*shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape)), device="cpu")
+
+
+def _matching(function: Callable[[], Any], formulas: dict[Any, Tensor]) -> Any:
+    """Return the key of the formula whose result the function gives, or None."""
+    try:
+        with torch.no_grad():
+            found = function()
+        return next((key for key, wanted in formulas.items() if torch.allclose(found, wanted, 1e-5, 1e-6)), None)
+    except _OTHER_STRUCTURE:
+        return None
+
+
+def _with_members(module: nn.Module, **members: object) -> nn.Module:
+    """Return a shallow copy of the module, in which the members replace its own."""
+    changed = copy.copy(module)
+    vars(changed).update(members)
+    return changed
+
+
+def _epsilon(norm: nn.Module) -> Any:
+    return getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
+
+
+def norm_offset(module: nn.Module) -> float | None:
+    """Return what an RMSNorm adds to its weight: 0 in Llama's and 1 in Gemma's. Any other module gives None."""
+    weight = dict(module.named_parameters(recurse=False)).get("weight")
+    if not type(module).__name__.endswith("RMSNorm") or weight is None or weight.ndim != 1 or _epsilon(module) is None:
+        return None
+    inputs, gains = _values(1, 2, len(weight)), _values(len(weight))
+    normalized = F.rms_norm(inputs, gains.shape, eps=_epsilon(module))
+    formulas = {offset: normalized * (gains + offset) for offset in (0.0, 1.0)}
+    return _matching(lambda: type(module).forward(_with_members(module, weight=gains), inputs), formulas)
+
+
+def norm_forward(norm: Any, *args: Any, **kwargs: Any) -> Tensor:
+    if not _is_on("norm") or len(args) != 1 or kwargs:
+        return type(norm).forward(norm, *args, **kwargs)
+    from liger_kernel.ops import LigerRMSNormFunction
+
+    # The casting mode "gemma" computes in fp32 and rounds once. The incoming gradient may have other uses.
+    return LigerRMSNormFunction.apply(args[0], norm.weight, _epsilon(norm), norm.weight_offset, "gemma", False)
+
+
+def gated_activation(module: nn.Module) -> str | None:
+    """Return "swiglu" or "geglu" for an MLP that is down_proj(activation(gate_proj(x)) * up_proj(x)), or else None."""
+    if not {"gate_proj", "up_proj", "down_proj"} <= dict(module.named_children()).keys():
+        return None
+    inputs = 8 * _values(1, 2, 64)  # large enough to show a clamp
+    changed = _with_members(module, gate_proj=torch.neg, up_proj=torch.abs, down_proj=torch.asinh)
+    formulas = {name: (function(-inputs) * inputs.abs()).asinh() for name, function in _ACTIVATIONS.items()}
+    return _matching(lambda: type(module).forward(changed, inputs), formulas)
+
+
+def mlp_forward(mlp: Any, *args: Any, **kwargs: Any) -> Tensor:
+    if not _is_on("activation") or len(args) != 1 or kwargs:
+        return type(mlp).forward(mlp, *args, **kwargs)
+    from liger_kernel.ops import LigerGELUMulFunction, LigerSiLUMulFunction
+
+    function = LigerSiLUMulFunction if mlp.gated_activation == "swiglu" else LigerGELUMulFunction
+    return mlp.down_proj(function.apply(mlp.gate_proj(*args), mlp.up_proj(*args)))
+
+
+def rotates_halves(function: Callable[..., Any]) -> bool:
+    """Tell whether this is Llama's RoPE, which pairs each value of a head's first half with one of its second."""
+    query, angles = _values(1, 2, 3, 8), _values(1, 3, 4).repeat(1, 1, 2)
+    first, second = query.chunk(2, dim=-1)
+    rotated = query * angles.cos() + torch.cat([-second, first], dim=-1) * angles.sin()
+    formulas = {True: torch.stack([rotated, -rotated])}
+    return bool(_matching(lambda: torch.stack(function(query, -query, angles.cos(), angles.sin())), formulas))
+
+
+def fused_rope(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a modeling file's `apply_rotary_pos_emb`, which takes [rows, heads, width, dim]."""
+
+    @functools.wraps(stock)
+    def rope(*args: Any, **kwargs: Any) -> Any:
+        if kwargs or [getattr(tensor, "ndim", None) for tensor in args] != [4, 4, 3, 3]:
+            return stock(*args, **kwargs)
+        record("rope", rope, *args)
+        return _rotate(*args) if _is_on("rope") else stock(*args)
+
+    return rope
+
+
+def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    from liger_kernel.ops.rope import LigerStridedRopeFunction
+
+    rows, _, width, _ = query.shape
+    tokens = (tensor.transpose(1, 2).flatten(0, 1)[None] for tensor in (query, key))
+    tables = (table.expand(rows, width, -1).flatten(0, 1) for table in (cos, sin))
+    rotated = LigerStridedRopeFunction.apply(*tokens, *tables, cos.shape[-1], 1)
+    return tuple(tensor.view(rows, width, *tensor.shape[2:]).transpose(1, 2) for tensor in rotated)

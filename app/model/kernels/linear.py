@@ -1,0 +1,143 @@
+"""The routes of a linear layer, with and without an adapter.
+
+Their products are custom operators, which torch.compile leaves as they are. That matters for the in-place ones: torch
+2.11 gives zero gradients for a compiled `autograd.Function` that returns an in-place result.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from app.model.kernels.matmul import add_weight_gradient, product, weight_gradient
+from app.model.kernels.switch import active
+from app.model.nf4 import Nf4Weight, nf4_weight
+from app.model.precision import master_of
+
+ADAPTER_NAME = "default"
+
+
+def linear_forward(layer: nn.Linear, input: Tensor) -> Tensor:
+    """The route "fused" adds the weight's gradient to its fp32 sum inside the product that computes it."""
+    route = active().linear
+    # The sum is a side effect of the input's gradient, so that gradient must be wanted.
+    sums = route == "fused" and torch.is_grad_enabled() and layer.weight.requires_grad and input.requires_grad
+    if not (sums or route == "onednn") or input.ndim < 2:
+        return F.linear(input, layer.weight, layer.bias)
+    return _linear(input.to(layer.weight.dtype), layer.weight, layer.bias, sums)
+
+
+@torch.library.custom_op("spanloom::linear", mutates_args=())
+def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, sums: bool) -> Tensor:
+    return product(inputs, weight, bias)
+
+
+@torch.library.custom_op("spanloom::summing_linear_backward", mutates_args=())
+def _summing_backward(grad: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
+    """Return the input's gradient, and add the weight's to the gradient of its master."""
+    master = master_of(weight)
+    master.grad = add_weight_gradient(master.grad, grad.flatten(0, -2), inputs.flatten(0, -2))
+    return product(grad, weight.T)
+
+
+_weight_gradient = torch.library.custom_op("spanloom::weight_gradient", weight_gradient, mutates_args=())
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.sums = inputs[3]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    inputs, weight = ctx.saved_tensors
+    wanted, grad_rows = ctx.needs_input_grad, grad.flatten(0, -2)
+    d_bias = grad_rows.sum(dim=0) if wanted[2] else None
+    if ctx.sums:
+        return _summing_backward(grad, inputs, weight), None, d_bias, None
+    d_inputs = _linear(grad, weight.T, None, False) if wanted[0] else None
+    d_weight = _weight_gradient(grad_rows, inputs.flatten(0, -2), weight) if wanted[1] else None
+    return d_inputs, d_weight, d_bias, None
+
+
+_linear.register_fake(lambda inputs, weight, bias, sums: inputs.new_empty(*inputs.shape[:-1], weight.shape[0]))
+_linear.register_autograd(_backward, setup_context=_save)
+_summing_backward.register_fake(lambda grad, inputs, weight: inputs.new_empty(inputs.shape))
+_weight_gradient.register_fake(lambda grad, inputs, weight: weight.new_empty(weight.shape))
+
+
+def has_plain_adapter(module: Any) -> bool:
+    """Tell whether this is peft's plain LoRA on a linear layer, which may be in NF4."""
+    if ADAPTER_NAME not in getattr(module, "lora_A", ()) or module.lora_variant:
+        return False
+    base = type(module.base_layer)
+    return (base.__base__ if nf4_weight(module.base_layer, "weight") else base) is nn.Linear
+
+
+def adapter_forward(layer: Any, inputs: Tensor) -> Tensor:
+    """The route "fused" has the frozen weight's product add to the adapter's, which spares three passes over both."""
+    if active().adapter != "fused":
+        return type(layer).forward(layer, inputs)
+    base, a, b = layer.base_layer, layer.lora_A[ADAPTER_NAME].weight, layer.lora_B[ADAPTER_NAME].weight
+    shapes = getattr(base, "nf4_shapes", None)
+    frozen = (base.weight_codes, base.weight_scales, shapes["weight"]) if shapes else (base.weight, None, ())
+    rows, dropout = inputs.flatten(0, -2).to(a.dtype), layer.lora_dropout[ADAPTER_NAME]
+    dropped = dropout(rows) if isinstance(dropout, nn.Dropout) and layer.training else None
+    outputs = _AdaptedLinear.apply(rows, dropped, a, b * layer.scaling[ADAPTER_NAME], base.bias, *frozen)
+    return outputs.view(*inputs.shape[:-1], b.shape[0])
+
+
+class _AdaptedLinear(torch.autograd.Function):
+    """Computes rows W' + (dropped A') B'. Without dropout, `dropped` is None and stands for the rows."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        rows: Tensor,
+        dropped: Tensor | None,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None,
+        weight: Tensor,
+        scales: Tensor | None,
+        shape: Sequence[int],
+    ) -> Tensor:
+        adapters_input = rows if dropped is None else dropped
+        low = adapters_input @ a.T
+        ctx.save_for_backward(adapters_input, low, a, b, weight, scales)
+        ctx.shape, ctx.drops = shape, dropped is not None
+        return _sum_of_products(rows, weight, scales, shape, False, low, b, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        adapters_input, low, a, b, weight, scales = ctx.saved_tensors
+        d_low, d_rows, d_dropped = grad @ b, None, None
+        if ctx.needs_input_grad[0]:
+            d_rows = _sum_of_products(grad, weight, scales, ctx.shape, True, None if ctx.drops else d_low, a.T, None)
+            d_dropped = d_low @ a if ctx.drops else None
+        return d_rows, d_dropped, d_low.T @ adapters_input, grad.T @ low, None, None, None, None
+
+
+@torch.library.custom_op("spanloom::sum_of_products", mutates_args=())
+def _sum_of_products(
+    rows: Tensor,
+    weight: Tensor,
+    scales: Tensor | None,
+    shape: Sequence[int],
+    backward: bool,
+    low: Tensor | None,
+    factor: Tensor,
+    bias: Tensor | None,
+) -> Tensor:
+    """Return the rows times the frozen weight, plus `F.linear(low, factor, bias)`. With scales, it is in NF4."""
+    if scales is not None:
+        weight = Nf4Weight(weight, scales, shape).dequantized()
+    weight = weight if backward else weight.T
+    return rows @ weight if low is None else F.linear(low, factor, bias).addmm_(rows, weight)
+
+
+@_sum_of_products.register_fake
+def _(rows: Tensor, *others: Any) -> Tensor:
+    *_, factor, _ = others
+    return rows.new_empty(rows.shape[0], factor.shape[0])

@@ -1,0 +1,1 @@
+"""The start-up proofs: each fast route against plain fp32 code, forward and backward, with no collective."""

@@ -1,0 +1,196 @@
+"""Settles a run's routes before step 1. A route that fails its proof on any rank gives way on all of them."""
+
+import functools
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from app.compat.recovery import compiler_failure
+from app.config.execution import CHECKPOINTING, COMPILE
+from app.config.routes import PLAIN, Routes
+from app.messages import UserError, first_line, warn
+from app.model.check import NeedsOwnAttention
+from app.model.proofs.comparison import Disagreement, NoReference
+from app.model.support import OWN_ATTENTION
+from app.training.engine import Engine
+from app.training.failures import is_out_of_memory
+from app.training.update_proof import prove_update
+
+# These plain routes are Spanloom's own code. The others are the model's or torch's, and serve as the reference.
+_PROVED_WHEN_PLAIN = ("attention", "experts", "head")
+
+
+class Problem(NamedTuple):
+    text: str
+    """A clause that says what happened, such as "its output is off by 50%"."""
+    is_fault: bool
+    """False where the proof could not be completed, so that the route may yet be right."""
+
+
+@dataclass
+class Proving:
+    """Every rank makes the same calls. The engine's execution holds what has been settled so far."""
+
+    engine: Engine
+    longest: int
+    """The run's longest sample."""
+
+    def settle_parts(self) -> None:
+        """Give each part of the step the fastest route that passes its proof."""
+        engine, options = self.engine, self.engine.loss_model.options
+        unused = {"attention": not options.planned_attention, "head": not options.chunked_head}
+        engine.execution = replace(engine.execution, routes={})
+        for part, own in engine.candidates.routes.items():
+            if not unused.get(part):
+                # Nodes may differ in their cards and their packages.
+                everywhere = engine.mesh.all_gather_object(own)
+                common = [route for route in own if all(route in other for other in everywhere)]
+                if not common:
+                    raise UserError(f"The nodes do not all have routes.{part}={own[0]}. Add train.kernels=null.")
+                if lacking := [rank for rank, other in enumerate(everywhere) if own[0] not in other]:
+                    self._say(f"Rank {lacking[0]} cannot run routes.{part}={own[0]}, so no rank does.")
+                self._settle(part, common)
+
+    def settle_layers(self) -> None:
+        """Prove the routes together in a whole layer. Compiling gives way first, then they, then checkpointing."""
+        engine = self.engine
+        while True:
+            execution = engine.execution
+            recomputing = [
+                memory for memory in (execution.memory, *execution.cheaper) if memory.activation_checkpointing
+            ]
+            memory = recomputing[0] if recomputing else execution.memory
+            if not (execution.compile or recomputing or self.fast_parts()):
+                return
+            problem = self._agreed(
+                "A whole layer", engine.prover.prove_layers, engine.routes, memory, execution.compile
+            )
+            if problem is None:
+                return
+            if execution.compile:
+                self._reject("train.compile=true", problem, "train.compile=false", COMPILE in execution.open_keys)
+                engine.configure(replace(engine.execution, compile=False))
+            elif not problem.is_fault:
+                return self._say(f"A whole layer was not proved, since {problem.text}. Its routes were, one by one.")
+            elif self.fast_parts():
+                self.give_up_fast_routes(f"in a whole layer, {problem.text}")
+            else:
+                fix = f"{CHECKPOINTING}=false"
+                self._reject(f"{CHECKPOINTING}=true", problem, fix, CHECKPOINTING in execution.open_keys)
+                engine.configure(engine.execution.without_checkpointing())
+
+    def give_up_fast_routes(self, problem: str) -> None:
+        """Take the plain routes, after the fast ones have failed together though each passed alone."""
+        engine, parts = self.engine, self.fast_parts()
+        names = " ".join(f"routes.{part}={engine.execution.routes[part]}" for part in parts)
+        is_open = not any(map(engine.candidates.is_given, parts))
+        self._reject(
+            names, Problem(problem, is_fault=True), "the plain routes" if is_open else "train.kernels=false", is_open
+        )
+        for part in parts:
+            self._settle(part, [getattr(PLAIN, part)])
+
+    def fast_parts(self) -> list[str]:
+        """Return the parts of the forward and backward pass that are on one of Spanloom's fast routes."""
+        routes = self.engine.execution.routes
+        return [part for part in routes if part != "optimizer" and routes[part] not in ("stock", getattr(PLAIN, part))]
+
+    def _settle(self, part: str, routes: list[str]) -> None:
+        engine, is_open = self.engine, not self.engine.candidates.is_given(part)
+        for route, following in zip(routes, [*routes[1:], None], strict=True):
+            is_plain, name = route == getattr(PLAIN, part), f"routes.{part}={route}"
+            problem = None
+            if not is_plain or part in _PROVED_WHEN_PLAIN:
+                problem = self._agreed(name, self._prove, part, replace(engine.routes, **{part: route}))
+            if problem is not None and is_plain and not problem.is_fault:
+                self._say(f"{name} was not proved, since {problem.text}. There is no plainer route.")
+            elif problem is not None and following is not None:
+                self._reject(name, problem, f"routes.{part}={following}", is_open)
+                continue
+            elif problem is not None and not is_plain:
+                key = f"routes.{part}" if getattr(engine.candidates.config.routes, part) else "train.kernels"
+                self._reject(name, problem, f"{key}=null", is_open=False)
+            elif problem is not None:
+                return self._leave_to_the_model(part, name, problem, is_open)
+            engine.execution = replace(engine.execution, routes={**engine.execution.routes, part: route})
+            return
+
+    def _leave_to_the_model(self, part: str, name: str, problem: Problem, is_open: bool) -> None:
+        """After Spanloom's plainest route, only the model's own head or attention is left."""
+        loss_model = self.engine.loss_model
+        failure = f"{name} failed its start-up proof: {problem.text}."
+        if part == "attention":
+            raise NeedsOwnAttention(failure) if is_open else UserError(f"{failure} {OWN_ATTENTION}")
+        if part == "experts":
+            raise UserError(f"{failure} There is no plainer route.")
+        self._reject(name, problem, "model.head=stock", is_open and loss_model.options.may_switch_head)
+        loss_model.options = replace(loss_model.options, chunked_head=False)
+
+    def _prove(self, part: str, routes: Routes) -> None:
+        engine = self.engine
+        if part == "optimizer":
+            prove_update(engine.model, engine.candidates.config, routes.optimizer, engine.mesh.device)
+        else:
+            engine.prover.prove(part, routes, self.longest, engine.objective.bidirectional)
+
+    def _agreed(self, name: str, proof: Callable[..., None], *arguments: object) -> Problem | None:
+        """Run a proof, which has no collective, and return the first problem that any rank had with it."""
+        mesh = self.engine.mesh
+        problem = _attempt(name, functools.partial(proof, *arguments), mesh.device)
+        if problem is not None:
+            gc.collect()  # the failed proof's tensors
+        problems = {rank: own for rank, own in enumerate(mesh.all_gather_object(problem)) if own is not None}
+        if not problems:
+            return None
+        rank = min(problems, key=lambda rank: not problems[rank].is_fault)
+        where = f"on rank {rank}, " if len(problems) < mesh.size else ""
+        return problems[rank]._replace(text=where + problems[rank].text)
+
+    def _reject(self, name: str, problem: Problem, replacement: str, is_open: bool) -> None:
+        failure = f"{name} failed its start-up proof: {problem.text}."
+        if not is_open:
+            raise UserError(f"{failure} It was asked for, so it is not replaced. Add {replacement}.")
+        line = f"{failure} Using {replacement}."
+        self.engine.execution = replace(self.engine.execution, rejected=(*self.engine.execution.rejected, line))
+        self._say(line)
+
+    def _say(self, text: str) -> None:
+        if self.engine.mesh.is_main:
+            warn(text)
+
+
+def _attempt(name: str, proof: Callable[[], None], device: torch.device) -> Problem | None:
+    try:
+        with torch.enable_grad():
+            proof()
+    except Disagreement as disagreement:
+        return Problem(str(disagreement), is_fault=True)
+    except NoReference as error:
+        return Problem(
+            f"the plain code cannot run apart from the model ({_described(error.__cause__ or error)})", False
+        )
+    except Exception as error:  # a kernel, its compiler or its import may raise anything
+        if is_out_of_memory(error):
+            return Problem("the proof ran out of memory", is_fault=False)
+        _require_usable(device, name, error)
+        return Problem(f"it raised {_described(compiler_failure(error) or error)}", is_fault=True)
+    return None
+
+
+def _require_usable(device: torch.device, name: str, error: Exception) -> None:
+    """After an error such as an illegal memory access, CUDA refuses all further work in the process."""
+    if device.type == "cuda":
+        try:
+            torch.cuda.synchronize(device)
+        except RuntimeError:
+            raise UserError(
+                f"{name} crashed in its start-up proof, and left the GPU unusable by this process: "
+                f"{_described(error)}. Set another route, or add train.kernels=false."
+            ) from None
+
+
+def _described(error: BaseException) -> str:
+    return f"{type(error).__name__}: {first_line(error).rstrip('.')}"
