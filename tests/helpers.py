@@ -24,7 +24,8 @@ from app.config.resolved import resolve
 from app.config.sources import DataSources
 from app.data.prepare import prepare_data
 from app.launch.run import run_job
-from app.model.build import PendingModel
+from app.model.build import PendingModel, shaped
+from app.model.vocabulary import NewTokens
 from app.parallel.mesh import Mesh
 from app.training.build import engine_for
 from app.training.loop import Trainer
@@ -267,7 +268,11 @@ def resolved(*overrides):
 
 
 def engine_on_one_rank(model, *overrides, pad_id=0):
-    return engine_for(PendingModel(model), resolved(*overrides), Mesh(torch.device("cpu")), pad_id)
+    config, mesh = resolved(*overrides), Mesh(torch.device("cpu"))
+    weights = [(name, tensor.clone()) for name, tensor in model.state_dict().items() if config.model.base.quantize]
+    return engine_for(
+        shaped(PendingModel(model, weights), config.model, NewTokens(), mesh.device), config, mesh, pad_id
+    )
 
 
 def train(out, *overrides):

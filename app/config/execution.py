@@ -47,8 +47,8 @@ class Execution:
     """What to fall back to, in turn, on running out of memory."""
     routes: Mapping[str, str] = field(default_factory=dict)
     """The route of each part that the run has. The ranks settle these, as they do the next."""
-    rejected: tuple[str, ...] = ()
-    """A sentence for each route that failed its proof."""
+    problems: tuple[str, ...] = ()
+    """A line for each route that failed its proof, or could not be proved."""
 
     @classmethod
     def given(cls, config: Config) -> "Execution":

@@ -95,7 +95,7 @@ class ResolvedConfig:
             recompute_attention=False if execution.memory.keeps_attention else None,
         )
         parallel = replace(given.parallel, dp=self.topology.dp)
-        routes = replace(given.routes, used=dict(execution.routes), rejected=list(execution.rejected))
+        routes = replace(given.routes, used=dict(execution.routes), problems=list(execution.problems))
         return replace(given, collator=self.collator, parallel=parallel, train=train, routes=routes)
 
 

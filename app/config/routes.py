@@ -28,9 +28,9 @@ PARTS = tuple(part.name for part in fields(Routes))
 ROUTES = {
     "linear": ("onednn", "fused", "stock"),
     "adapter": ("fused", "stock"),
-    "norm": ("liger", "stock"),
+    "norm": ("liger", "fused", "stock"),
     "activation": ("liger", "stock"),
-    "rope": ("liger", "stock"),
+    "rope": ("liger", "fused", "stock"),
     "attention": ("flex", "flash3", "flash4", "cudnn", "flash2", "cpu_blocked", "cpu_flash", "sdpa"),
     "scan": ("fla", "stock", "torch"),
     "experts": ("grouped", "loop"),

@@ -330,7 +330,7 @@ class RoutesConfig:
     optimizer: str | None = None
     # The record of what ran. Each start writes it anew.
     used: dict[str, Any] = field(default_factory=dict)
-    rejected: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
 
 
 @dataclass

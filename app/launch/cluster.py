@@ -63,13 +63,15 @@ def use_expandable_segments(environment: MutableMapping[str, str]) -> None:
 
 
 def locate(parallel: ParallelConfig, environment: Mapping[str, str]) -> ClusterEnv:
-    """A launcher's variables come first, then `parallel.machines`, and then Slurm's."""
+    """A launcher's variables come first, then `parallel.machines`, then Slurm's, and then Kubeflow's."""
     if {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= set(environment):
         return _under_torchrun(parallel, environment)
     # Only a task of `srun` has this variable. The batch script itself has most of the others.
     tasks = int(environment.get("SLURM_STEP_NUM_TASKS", 1))
     if parallel.machines is None and tasks > 1:
         return _under_slurm(parallel, environment, tasks)
+    if parallel.machines is None and {"RANK", "WORLD_SIZE"} <= set(environment) and environment["WORLD_SIZE"] != "1":
+        return _under_kubeflow(parallel, environment)
     if (parallel.machines or 1) == 1:
         return (
             ClusterEnv(1, 0, *_address(parallel.address, _slurm_port(environment)))
@@ -99,6 +101,21 @@ def _under_torchrun(parallel: ParallelConfig, environment: Mapping[str, str]) ->
     if parallel.address is not None and _address(parallel.address) != address:
         raise UserError("The launcher has already set the rendezvous address. Add parallel.address=null.")
     return cluster
+
+
+def _under_kubeflow(parallel: ParallelConfig, environment: Mapping[str, str]) -> ClusterEnv:
+    """Kubeflow starts the command once in each pod, with no LOCAL_RANK. A pod is then a node, and starts its ranks.
+
+    Newer versions count every GPU in WORLD_SIZE, and give the pods in PET_NNODES.
+    """
+    nodes = environment.get("PET_NNODES", environment["WORLD_SIZE"])
+    node_rank = environment.get("PET_NODE_RANK", environment["RANK"])
+    if not (nodes.isdecimal() and node_rank.isdecimal() and int(node_rank) < int(nodes)):
+        raise UserError(
+            f"The environment makes this node number {node_rank} of {nodes}, and Spanloom needs a fixed number of "
+            "nodes. Add parallel.machines and parallel.machine_rank."
+        )
+    return ClusterEnv(int(nodes), int(node_rank), *_rendezvous(parallel, environment, None, DEFAULT_PORT))
 
 
 def _under_slurm(parallel: ParallelConfig, environment: Mapping[str, str], tasks: int) -> ClusterEnv:

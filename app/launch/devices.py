@@ -1,5 +1,7 @@
 """What this node has to compute on."""
 
+import re
+import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import torch
 
 from app.config import Config, Precision, TrainConfig
 from app.config.topology import Hardware
+from app.messages import UserError, first_line
 
 # What a dry run plans for on a node that has no GPU: an 80 GB card.
 _USUAL_GPU_GIB = 79
@@ -26,7 +29,30 @@ class Device:
 
 def find_hardware(nodes: int, started_ranks: int | None = None) -> Hardware:
     gpus = torch.cuda.device_count()
+    if gpus:
+        _require_usable_gpu()
     return Hardware(gpus, gpus > 0 and torch.cuda.get_device_capability(0) >= (8, 0), nodes, started_ranks)
+
+
+def _require_usable_gpu() -> None:
+    """The driver counts a GPU even where this build of torch cannot compute on it."""
+    build, on_cpu = f"torch {torch.__version__}", "To train on the CPU, set CUDA_VISIBLE_DEVICES to nothing."
+    try:
+        with warnings.catch_warnings(action="ignore"):  # torch's own remarks on the same faults
+            major, minor = torch.cuda.get_device_capability(0)
+    except RuntimeError as error:
+        if "too old" not in str(error):
+            raise UserError(f"There is a GPU, but CUDA cannot start: {first_line(error)} {on_cpu}") from None
+        raise UserError(
+            f"The NVIDIA driver is too old for {build}, which needs CUDA {torch.version.cuda}. Update the driver, or "
+            f"install a build of torch for the CUDA version that nvidia-smi shows. {on_cpu}"
+        ) from None
+    built_for = [int(number) for number in re.findall(r"(?:sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    if built_for and 10 * major + minor < (oldest := min(built_for)):
+        raise UserError(
+            f"The {torch.cuda.get_device_name(0)} has compute capability {major}.{minor}, and {build} has kernels only "
+            f"from {oldest / 10}. Install a build of torch for an older CUDA version, such as 12.6. {on_cpu}"
+        )
 
 
 def planned_hardware(config: Config) -> Hardware:

@@ -11,6 +11,7 @@ from app.batching.batcher import Batcher
 from app.batching.prefix_tree import added_lengths
 from app.checkpoint.fingerprint import RunFingerprint, fingerprint_run
 from app.checkpoint.side_files import fetch_side_files
+from app.compat.recovery import fsdp_takes_integers
 from app.config import Layout, Optimizer
 from app.config.batches import BatchSettings
 from app.config.resolved import ResolvedConfig
@@ -103,6 +104,11 @@ def _check_components(config: ResolvedConfig) -> None:
         return
     if config.model.base.quantize is not None:
         require_extra("bitsandbytes", "nf4", "model.quantize=nf4")
+        if config.topology.sharded and not fsdp_takes_integers():
+            raise UserError(
+                "Before torch 2.12.1, FSDP2 cannot shard NF4's codes. Upgrade torch, or add parallel.shard=false "
+                "parallel.ep=1."
+            )
     if config.optimizer.name is Optimizer.adamw8bit:
         require_extra("torchao", "adam8bit", "optimizer=adamw8bit")
 

@@ -28,6 +28,7 @@ from app.training.channel import FAILURE_FILE, JOB_FILE, STOP_FILE, STOP_SIGNALS
 
 # Left alone, glibc hands each large tensor back to the kernel, and faults its pages in again at the next step.
 CPU_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36)}
+CPU_ALLOCATOR["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"  # the heap then grows in huge pages, with far fewer faults
 # Sharding is chosen to save memory, and FSDP's buffers would leave such a heap half as large again.
 _LEAN_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**18)}
 

@@ -41,17 +41,18 @@ class Proving:
     def settle_parts(self) -> None:
         """Give each part of the step the fastest route that passes its proof."""
         engine, options = self.engine, self.engine.loss_model.options
-        unused = {"attention": not options.planned_attention, "head": not options.chunked_head}
         engine.execution = replace(engine.execution, routes={})
         for part, own in engine.candidates.routes.items():
-            if not unused.get(part):
+            if part == "head" and not options.chunked_head:  # the check of the layout has taken the model's own
+                self._take(part, "stock")
+            else:
                 # Nodes may differ in their cards and their packages.
                 everywhere = engine.mesh.all_gather_object(own)
                 common = [route for route in own if all(route in other for other in everywhere)]
                 if not common:
                     raise UserError(f"The nodes do not all have routes.{part}={own[0]}. Add train.kernels=null.")
                 if lacking := [rank for rank, other in enumerate(everywhere) if own[0] not in other]:
-                    self._say(f"Rank {lacking[0]} cannot run routes.{part}={own[0]}, so no rank does.")
+                    self._report(f"Rank {lacking[0]} cannot run routes.{part}={own[0]}, so no rank does.")
                 self._settle(part, common)
 
     def settle_layers(self) -> None:
@@ -74,7 +75,7 @@ class Proving:
                 self._reject("train.compile=true", problem, "train.compile=false", COMPILE in execution.open_keys)
                 engine.configure(replace(engine.execution, compile=False))
             elif not problem.is_fault:
-                return self._say(f"A whole layer was not proved, since {problem.text}. Its routes were, one by one.")
+                return self._report(f"A whole layer was not proved, since {problem.text}. Its routes were, one by one.")
             elif self.fast_parts():
                 self.give_up_fast_routes(f"in a whole layer, {problem.text}")
             else:
@@ -106,7 +107,7 @@ class Proving:
             if not is_plain or part in _PROVED_WHEN_PLAIN:
                 problem = self._agreed(name, self._prove, part, replace(engine.routes, **{part: route}))
             if problem is not None and is_plain and not problem.is_fault:
-                self._say(f"{name} was not proved, since {problem.text}. There is no plainer route.")
+                self._report(f"{name} was not proved, since {problem.text}. There is no plainer route.")
             elif problem is not None and following is not None:
                 self._reject(name, problem, f"routes.{part}={following}", is_open)
                 continue
@@ -115,8 +116,10 @@ class Proving:
                 self._reject(name, problem, f"{key}=null", is_open=False)
             elif problem is not None:
                 return self._leave_to_the_model(part, name, problem, is_open)
-            engine.execution = replace(engine.execution, routes={**engine.execution.routes, part: route})
-            return
+            return self._take(part, route)
+
+    def _take(self, part: str, route: str) -> None:
+        self.engine.execution = replace(self.engine.execution, routes={**self.engine.execution.routes, part: route})
 
     def _leave_to_the_model(self, part: str, name: str, problem: Problem, is_open: bool) -> None:
         """After Spanloom's plainest route, only the model's own head or attention is left."""
@@ -128,6 +131,7 @@ class Proving:
             raise UserError(f"{failure} There is no plainer route.")
         self._reject(name, problem, "model.head=stock", is_open and loss_model.options.may_switch_head)
         loss_model.options = replace(loss_model.options, chunked_head=False)
+        self._take("head", "stock")
 
     def _prove(self, part: str, routes: Routes) -> None:
         engine = self.engine
@@ -153,13 +157,13 @@ class Proving:
         failure = f"{name} failed its start-up proof: {problem.text}."
         if not is_open:
             raise UserError(f"{failure} It was asked for, so it is not replaced. Add {replacement}.")
-        line = f"{failure} Using {replacement}."
-        self.engine.execution = replace(self.engine.execution, rejected=(*self.engine.execution.rejected, line))
-        self._say(line)
+        self._report(f"{failure} Using {replacement}.")
 
-    def _say(self, text: str) -> None:
-        if self.engine.mesh.is_main:
-            warn(text)
+    def _report(self, line: str) -> None:
+        engine = self.engine
+        engine.execution = replace(engine.execution, problems=(*engine.execution.problems, line))
+        if engine.mesh.is_main:
+            warn(line)
 
 
 def _attempt(name: str, proof: Callable[[], None], device: torch.device) -> Problem | None:

@@ -19,6 +19,7 @@ SETTINGS = """dataset.eval_split='train[:4]' train.batch_size=6 train.max_steps=
 SLURM = {"SLURM_STEP_NUM_NODES": "2", "SLURM_NODEID": "1", "SLURM_LOCALID": "0", "MASTER_ADDR": "first"}
 TORCHRUN = {"RANK": "5", "LOCAL_RANK": "1", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4"}
 TORCHRUN |= {"MASTER_ADDR": "first", "MASTER_PORT": "7"}
+KUBEFLOW = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "first", "MASTER_PORT": "7"}
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +75,17 @@ def test_under_torchrun_each_process_is_one_rank(tmp_path, qwen, alone, port):
 
 
 @pytest.mark.long
+def test_kubeflows_pods_make_one_run(tmp_path, qwen, alone, port):
+    def pod(number):
+        variables = KUBEFLOW | {"RANK": str(number), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+        return command("train", f"model.name_or_path={qwen}", "output_dir=out", *SETTINGS.split()), variables
+
+    results = together(tmp_path, pod(0), pod(1))
+    assert [status for _, status in results] == [0, 0] and "dp 2 x cp 1" in results[0][0], results
+    assert_same_run(tmp_path / "out", alone)
+
+
+@pytest.mark.long
 def test_slurm_tasks_that_were_given_different_jobs_say_how(tmp_path, qwen, port):
     def task(number):
         slurm = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1", "SLURM_NODEID": "0"}
@@ -93,6 +105,9 @@ def test_slurm_tasks_that_were_given_different_jobs_say_how(tmp_path, qwen, port
         ({"address": "a:9"}, SLURM | {"SLURM_STEP_NUM_TASKS": "8"}, ClusterEnv(2, 1, "a", 9, 0, 4)),
         ({"machines": 1}, SLURM | {"SLURM_STEP_NUM_TASKS": "8"}, ClusterEnv()),
         ({}, SLURM | {"SLURM_STEP_NUM_TASKS": "2"} | TORCHRUN, ClusterEnv(2, 1, "first", 7, 1, 4)),
+        ({}, KUBEFLOW, ClusterEnv(2, 1, "first", 7)),
+        ({}, KUBEFLOW | {"WORLD_SIZE": "16", "PET_NNODES": "2", "PET_NODE_RANK": "1"}, ClusterEnv(2, 1, "first", 7)),
+        ({}, KUBEFLOW | {"RANK": "0", "WORLD_SIZE": "1"}, ClusterEnv()),
         ({"machines": 3, "machine_rank": 2, "address": "a"}, {}, ClusterEnv(3, 2, "a", 29500)),
     ],
 )
@@ -108,6 +123,8 @@ def test_a_process_finds_its_place(settings, variables, expected):
         ("parallel.address=a:b", {}, "HOST:PORT"),
         ("parallel.machines=2 parallel.machine_rank=0 parallel.address=a parallel.dp=1", {}, "parallel.dp=2"),
         ("parallel.cp=8", TORCHRUN, "CP group cannot span nodes"),
+        ("", KUBEFLOW | {"PET_NNODES": "2:4"}, "fixed number of nodes"),
+        ("", {"RANK": "1", "WORLD_SIZE": "2"}, "parallel.address="),
         ("parallel.dp=2", TORCHRUN, "parallel.dp=8"),
         ("parallel.machines=4", TORCHRUN, "parallel.machines=null"),
     ],

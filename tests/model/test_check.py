@@ -8,7 +8,9 @@ from app.config import ModelConfig
 from app.config.batches import BatchSettings
 from app.launch.job import check_model
 from app.messages import UserError
+from app.model.kernels.switch import active
 from app.model.loading import load_config, load_model, load_tokenizer
+from app.model.mixers.attention import function
 from app.model.support import require_embeddings
 from app.training.checks import check_start
 from tests.helpers import (
@@ -181,3 +183,38 @@ def test_remote_code_needs_consent(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}')
     with pytest.raises(UserError, match="model.trust_remote_code=true"):
         load_config(ModelConfig(str(tmp_path)))
+
+
+def check(model, *overrides):
+    data, engine = load(ORDERS, max_records=4), engine_on_one_rank(model, *overrides)
+    check_start(engine, data.train, data.longest)
+    return engine.execution
+
+
+def test_experts_that_are_zeroed_are_found(monkeypatch):
+    monkeypatch.setattr("app.model.experts.function.grouped_mm", lambda rows, matrices, _: 0 * rows @ matrices.sum(0))
+    [problem] = check(tiny_model("qwen3_moe")).problems
+    assert problem.endswith("its output is off by 100.0%. Using routes.experts=loop.")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("change", [lambda window: None, lambda window: window + 1])
+def test_a_window_that_is_ignored_or_off_by_one_is_found(monkeypatch, precision, change):
+    """It is longer than the documents that the whole model is checked on."""
+    right = function.AttentionOptions
+    monkeypatch.setattr(function, "AttentionOptions", lambda scale, window, *rest: right(scale, change(window), *rest))
+    with pytest.raises(UserError, match="routes.attention=sdpa failed its start-up proof: its output is off"):
+        check(tiny_model("mistral", sliding_window=32), "collator=thd", f"train.precision={precision}")
+
+
+def test_routes_that_are_wrong_only_in_the_real_model_give_way_together():
+    """One layer's norm is skipped under a fast route, which no proof of a part or of a copied layer can see."""
+    model = tiny_model("qwen3")
+    skip = model.model.layers[1].input_layernorm
+    skip.register_forward_hook(
+        lambda own, args, output: args[0] if own is skip and active().linear != "stock" else output
+    )
+    execution = check(model)
+    [problem] = execution.problems
+    assert "in the whole model, its losses differ" in problem and problem.endswith("Using the plain routes.")
+    assert (execution.routes["linear"], execution.routes["attention"]) == ("stock", "sdpa")

@@ -8,12 +8,9 @@ from app.model.head import ChunkedHead, LogitTransform
 TRANSFORMS = [(1.0, None), (0.25, None), (2.0, 1.5)]
 
 
-@pytest.mark.parametrize(
-    ("count", "scale", "softcap", "compiled"),
-    [(count, *transform, False) for count in (0, 1, 23) for transform in TRANSFORMS]
-    + [pytest.param(23, 2.0, 1.5, True, marks=pytest.mark.long)],
-)
-def test_chunks_match_plain_cross_entropy(monkeypatch, count, scale, softcap, compiled):
+@pytest.mark.parametrize("count", [0, 1, 23])
+@pytest.mark.parametrize(("scale", "softcap"), TRANSFORMS)
+def test_chunks_match_plain_cross_entropy(monkeypatch, count, scale, softcap):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 5 * 50)
     torch.manual_seed(0)
     inputs = [torch.randn(*shape, requires_grad=True) for shape in ((count, 8), (50, 8), (50,))]
@@ -21,7 +18,7 @@ def test_chunks_match_plain_cross_entropy(monkeypatch, count, scale, softcap, co
     logits = F.linear(*inputs) * scale
     expected = F.cross_entropy(softcap * torch.tanh(logits / softcap) if softcap else logits, tokens, reduction="none")
 
-    chunked = ChunkedHead(LogitTransform(scale, softcap), compiled)
+    chunked = ChunkedHead(LogitTransform(scale, softcap))
     total, each = chunked.summed_loss(*inputs, tokens), chunked.token_losses(*inputs, tokens)
     torch.testing.assert_close(each, expected)
     shares = torch.randn(count)

@@ -1,5 +1,6 @@
 """The process groups of four real ranks: two nodes, each of one CP group that shards the model."""
 
+import time
 from datetime import timedelta
 
 import pytest
@@ -48,6 +49,9 @@ def fills_any_placement(device_mesh):
 
 def on_each_rank(folder):
     mesh = Mesh.join(TOPOLOGY)
+    groups_before = dist.get_pg_count()
+    Mesh.over_world(mesh.device, Topology(dp=4))
+    groups_without_cp = dist.get_pg_count() - groups_before
     fsdp = mesh.new_fsdp_mesh()
     groups = {"cp": mesh.cp_group, "loss": mesh.loss_group, "host": mesh.host_group}
     groups |= {name: fsdp.get_group(name) for name in ("replicate", "shard")}
@@ -56,8 +60,10 @@ def on_each_rank(folder):
         "members": {name: dist.get_process_group_ranks(group) for name, group in groups.items()},
         "timeouts": {group._get_backend(mesh.device).options._timeout for group in groups.values()},
         "gradients": replicated_gradients(mesh),
+        "groups without CP": groups_without_cp,
         "filled": fills_any_placement(fsdp),
     }
+    found["alone"] = mesh.meets_others(seconds=0.2) if mesh.is_main else time.sleep(2)
     torch.save(found, folder / str(dist.get_rank()))
 
 
@@ -78,6 +84,14 @@ def test_each_rank_has_its_coordinates_and_its_groups(ranks):
         "loss": everyone,
         "host": everyone,
     }
+
+
+def test_data_parallel_ranks_make_two_groups_however_many_they_are(ranks):
+    assert [rank["groups without CP"] for rank in ranks] == [2] * 4
+
+
+def test_a_rank_can_tell_that_the_others_do_not_come(ranks):
+    assert ranks[0]["alone"] is False
 
 
 def test_every_process_group_has_the_configured_timeout(ranks):

@@ -34,6 +34,7 @@ from tests.helpers import (
     tiny_tokenizer,
     write_lines,
 )
+from tests.training.routing import pin_routing
 
 # dp, cp and FSDP2
 LAYOUTS = {"one": (1, 1, False), "dp2": (2, 1, False), "cp2": (1, 2, False), "cp3": (1, 3, False), "fsdp": (2, 2, True)}
@@ -157,6 +158,13 @@ CASES |= {
     ),
 }
 APPENDING = f"dataset.chat_template={TEMPLATES / 'appending.jinja'}"
+SOME_LAYERS, KEEPS_ATTENTION = "train.recompute_layers=1", "train.recompute_attention=false"
+CASES |= {
+    "recomputed-first-layer": ("qwen3", "related", [SOME_LAYERS]),
+    "recomputed-but-attention": ("gemma2", "related", [RECOMPUTED, KEEPS_ATTENTION, "lora.rank=4"]),
+    "plain-kernels": ("qwen3_moe", "related", ["train.kernels=false"]),
+    "plain-hybrid": ("qwen3_5", "related", ["train.kernels=false", "lora.rank=4"]),
+}
 CASES |= {
     "weighted-thd": ("qwen3", "weighted", [APPENDING]),
     "weighted-packed": ("gemma2", "weighted", ["collator=packed"]),
@@ -290,10 +298,12 @@ class Bench:
         model = with_adapter(model, config.lora, adapted) if config.lora.rank else model
         if config.lora.experts:
             with_expert_adapters(model)
+        if config.train.precision == "bf16":
+            pin_routing(model)
         corpus, objective = data.train, config.objective
         if objective._target_:
             loss = reference_simpo(model, pairs(corpus), objective.beta, objective.options["gamma"])
-        elif name.startswith("weighted"):
+        elif self.cases[name][1].startswith("weighted"):
             loss = reference_weighted(model, corpus, RECORDS[self.cases[name][1]])
         elif corpus.paired:
             terms = objective.beta, objective.label_smoothing, objective.sft_weight
@@ -321,8 +331,31 @@ class Bench:
                     cases[case] = resolve(replace(config, parallel=parallel), Hardware(nodes=nodes)), data
             topology = next(iter(cases.values()))[0].topology
             launch((cases, topology, self.device, self.folder / layout), topology, module=self._rank_module)
-            self._results[layout] = [torch.load(self.folder / f"{layout}.{rank}") for rank in range(dp * cp)]
+            self._results[layout] = [
+                torch.load(self.folder / f"{layout}.{rank}", weights_only=False) for rank in range(dp * cp)
+            ]
         return [rank[name] for rank in self._results[layout]]
+
+
+def gradient_errors(bench, name, results):
+    """Yield each rank's loss and evaluation loss over the stock model's, and each gradient's error over its norm."""
+    assert not isinstance(results[0], str), results[0]
+    expected_loss, expected, _ = bench.reference(name, adapted=tuple(results[0][-1]))
+    for loss, eval_loss, _, gradients in results:
+        assert gradients.keys() == expected.keys() and {own.dtype for own in gradients.values()} == {torch.float32}
+        errors = {key: float((gradients[key] - wanted).norm() / wanted.norm()) for key, wanted in expected.items()}
+        yield (loss / expected_loss, eval_loss / expected_loss), errors
+
+
+def assert_matches_stock(bench, name, results, loss_tolerance=1e-5, tolerance=1e-5):
+    for losses, errors in gradient_errors(bench, name, results):
+        assert losses == pytest.approx((1, 1), rel=loss_tolerance)
+        assert not {key: error for key, error in errors.items() if not error < tolerance}
+
+
+def assert_close_in_bf16(bench, name, results, loss_tolerance=0.005):
+    """Each rounding is worth up to 0.4%, and the worst tensor is off by 10%. A fault costs a tensor 50% or more."""
+    assert_matches_stock(bench, name, results, loss_tolerance, tolerance=0.2)
 
 
 def marks_of(layout):

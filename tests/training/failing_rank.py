@@ -9,7 +9,7 @@ import torch
 from app.config.execution import MemorySettings
 from app.model.traits import ModelTraits
 from app.training.rank import run_rank
-from tests.training.gradient_rank import work
+from tests.training.gradient_rank import first_step, work
 
 CHEAPER = MemorySettings(max_tokens=150, activation_checkpointing=True)
 
@@ -44,4 +44,4 @@ def failing(case, engine):
 
 
 if __name__ == "__main__":
-    run_rank(functools.partial(work, prepare=failing))
+    run_rank(functools.partial(work, run_case=functools.partial(first_step, prepare=failing)))

@@ -21,10 +21,10 @@ from app.training.evaluation.loss import LossEvaluator
 from app.training.rank import run_rank
 from tests.helpers import whole_step
 from tests.training.cases import TRAINED_TOKENS, adapter_values, made_up_references
+from tests.training.routing import pin_routing
 
 
-def work(job, prepare=None):
-    """`prepare(name, engine)` gives a context that the passes run in."""
+def work(job, run_case=None):
     cases, topology, device, path = job
     if device == "cuda" and topology.cp > 1:  # the ranks share one card, which NCCL does not allow
         dist.init_process_group("gloo")
@@ -34,13 +34,14 @@ def work(job, prepare=None):
     results, layers.TILE_TOKENS, function.DEQUANTIZED_AT_ONCE = {}, 50, 10_000  # as if the model were large
     for name, (config, data) in cases.items():
         try:
-            results[name] = first_step(name, config, data, mesh, prepare)
+            results[name] = (run_case or first_step)(name, config, data, mesh)
         except UserError as refusal:
             results[name] = str(refusal)
     torch.save(results, f"{path}.{mesh.rank}")
 
 
-def first_step(name, config, data, mesh, prepare):
+def first_step(name, config, data, mesh, prepare=None, allows_problems=False):
+    """`prepare(name, engine)` gives a context that the passes run in."""
     chosen = fitted(config.given)
     config = replace(config, collator=chosen.collator, model=replace(config.model, base=chosen.model))
     check_model(config, load_config(config.model.base), data.longest)
@@ -48,6 +49,9 @@ def first_step(name, config, data, mesh, prepare):
     parameters = dict(engine.model.named_parameters())
     fill(parameters, adapter_values(engine.model))
     check_start(engine, data.train, data.longest)
+    assert allows_problems or not engine.execution.problems, (name, engine.execution.problems)
+    if config.model.bf16:
+        pin_routing(engine.model)
     if data.train.paired:
         engine.objective.references = {data.train.digest: made_up_references(data.train).numpy()}
     with prepare(name, engine) if prepare else nullcontext():

@@ -5,10 +5,9 @@ import functools
 import pytest
 import torch
 
-from tests.training.cases import CASES, Bench
+from tests.training.cases import CASES, Bench, assert_close_in_bf16
 
-# bf16 keeps 8 bits, so each rounding is worth up to 0.4%. A wrong mask or scale is worth tens of percent.
-LOSS_TOLERANCE, GRADIENT_TOLERANCE = 0.005, 0.05
+POOLED_TOLERANCE = 0.05  # over all tensors together, beside the bound on each
 NAMES = ["qwen3-thd", "llama-packed", "qwen3-bshd", "mistral-thd", "gemma2-thd", "lonely-thd"]
 NAMES += ["shared-qwen3", "shared-mistral", "shared-packed", "shared-recomputed", "lora-tokens"]
 NAMES += ["prefix-thd", "semi-packed", "hybrid-delta", "hybrid-mamba", "sinks", "latent", "wide-heads"]
@@ -34,8 +33,8 @@ def bench(tmp_path_factory):
 )
 def test_loss_and_raw_gradients_are_close_to_fp32s(bench, device, layout, case):
     results = bench(device).results(layout, case)
-    expected_loss, expected, _ = bench(device).reference(case, adapted=tuple(results[0][-1]))
-    for loss, eval_loss, _, gradients in results:
-        assert (loss, eval_loss) == pytest.approx((expected_loss, expected_loss), rel=LOSS_TOLERANCE)
+    assert_close_in_bf16(bench(device), case, results)
+    _, expected, _ = bench(device).reference(case, adapted=tuple(results[0][-1]))
+    for *_, gradients in results:
         found, wanted = (torch.cat([each[name].flatten() for name in expected]) for each in (gradients, expected))
-        assert found.dtype is torch.float32 and (found - wanted).norm() / wanted.norm() < GRADIENT_TOLERANCE
+        assert (found - wanted).norm() / wanted.norm() < POOLED_TOLERANCE

@@ -2,9 +2,7 @@
 
 import pytest
 
-from tests.training.cases import CASES, LAYOUTS, Bench, marks_of, runs_in
-
-TOLERANCE = 1e-5
+from tests.training.cases import CASES, LAYOUTS, Bench, assert_matches_stock, marks_of, runs_in
 
 
 @pytest.fixture(scope="module")
@@ -23,12 +21,9 @@ def bench(tmp_path_factory):
 )
 def test_loss_and_raw_gradients_match_the_stock_model(bench, layout, case):
     results = bench.results(layout, case)
-    expected_loss, expected, tokens = bench.reference(case, adapted=tuple(results[0][-1]))
-    for loss, eval_loss, computed, gradients in results:
-        assert (loss, eval_loss) == pytest.approx((expected_loss, expected_loss), rel=TOLERANCE)
-        assert gradients.keys() == expected.keys()
-        for name, gradient in expected.items():
-            assert (gradients[name] - gradient).norm() / gradient.norm() < TOLERANCE, name
+    assert_matches_stock(bench, case, results)
+    *_, tokens = bench.reference(case, adapted=tuple(results[0][-1]))
+    for _, _, computed, _ in results:
         if case in ("dpo-thd", "prefix-thd") and LAYOUTS[layout][0] == 1:
             assert computed < tokens
         if "shared" in case and LAYOUTS[layout][0] == 1:

@@ -2,17 +2,20 @@
 
 import functools
 import itertools
+import re
+from unittest import mock
 
 import pytest
 import torch
 from omegaconf import OmegaConf
-from torch._dynamo.exc import TorchDynamoException
 
 from app.launch import planner
-from app.model import head
+from app.messages import UserError
 from app.model.forward import ModelWithLoss
+from app.training.proving import Proving
 from tests.helpers import ORDERS, metrics, train
-from tests.training.cases import CASES, Bench
+from tests.training.cases import CASES, Bench, assert_matches_stock
+from tests.training.kernel_rank import inject
 
 PLACES = ["forward", "backward", "last-backward", "evaluation"]
 FAILING = {
@@ -37,13 +40,7 @@ def bench(tmp_path_factory):
     "layout", ["one", *(pytest.param(name, marks=pytest.mark.long) for name in ("dp2", "cp2", "dp2-fsdp", "hsdp"))]
 )
 def test_after_one_rank_runs_out_of_memory_all_have_the_stock_models_gradient(bench, layout, case):
-    results = bench.results(layout, case)
-    expected_loss, expected, _ = bench.reference(case, adapted=tuple(results[0][-1]))
-    for loss, eval_loss, _, gradients in results:
-        assert (loss, eval_loss) == pytest.approx((expected_loss, expected_loss), rel=1e-5)
-        assert gradients.keys() == expected.keys()
-        for name, gradient in expected.items():
-            assert (gradients[name] - gradient).norm() / gradient.norm() < 1e-5, name
+    assert_matches_stock(bench, case, bench.results(layout, case))
 
 
 @pytest.fixture
@@ -64,7 +61,12 @@ def limit_memory(monkeypatch, fits):
 
     def limited(self, batch, **options):
         tokens = batch.input_ids.numel()
-        if torch.is_grad_enabled() and next(passes) and tokens > 8 and not fits(tokens, self.layers.recompute):
+        if (
+            torch.is_grad_enabled()
+            and next(passes)
+            and tokens > 8
+            and not fits(tokens, self.layers.memory.activation_checkpointing)
+        ):
             raise torch.OutOfMemoryError("injected")
         return forward(self, batch, **options)
 
@@ -93,16 +95,41 @@ def test_given_values_do_not_give_way(job, monkeypatch):
         job("out", "collator.max_tokens=500 train.activation_checkpointing=false")
 
 
-def test_a_chosen_compile_that_fails_is_turned_off_and_a_given_one_is_not(job, monkeypatch, capsys):
+def without_a_compiler():
     def broken(*_):
         raise OSError("no compiler")
 
+    return mock.patch.object(torch, "compile", functools.partial(torch.compile, backend=broken))
+
+
+@pytest.mark.parametrize(
+    ("fault", "problem"),
+    [
+        (without_a_compiler, "it raised OSError: no compiler"),
+        (lambda: inject("compile", "crashes"), "it raised RuntimeError: injected"),
+        (lambda: inject("compile", "halves"), r"its gradient of [\w .]+ is off by 50.0%"),
+    ],
+)
+def test_a_chosen_compile_that_fails_is_turned_off_and_a_given_one_is_refused(job, monkeypatch, capsys, fault, problem):
     expected, _ = job("eager")
     monkeypatch.setattr(planner._Planner, "repays_compiling", lambda *_: True)
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=broken))
-    monkeypatch.setattr(head, "_fused", head._fused.__wrapped__)
-    losses, saved = job("chosen")
+    torch.compiler.reset()
+    with fault():
+        losses, saved = job("chosen")
+        with pytest.raises(UserError, match=f"{problem}.*Add train.compile=false"):
+            job("given", "train.compile=true")
+    [line] = saved.routes.problems
+    assert re.fullmatch(f"train.compile=true failed its start-up proof: {problem}. Using train.compile=false.", line)
+    assert capsys.readouterr().err.count(line) == 1
+    assert losses == pytest.approx(expected, rel=1e-5) and saved.train.compile is False
+
+
+def test_a_compiler_that_fails_only_in_a_step_is_turned_off_too(job, monkeypatch, capsys):
+    expected, _ = job("eager")
+    monkeypatch.setattr(planner._Planner, "repays_compiling", lambda *_: True)
+    monkeypatch.setattr(Proving, "settle_layers", lambda _: None)
+    torch.compiler.reset()
+    with without_a_compiler():
+        losses, saved = job("chosen")
     assert losses == pytest.approx(expected, rel=1e-5) and saved.train.compile is False
     assert "no compiler" in capsys.readouterr().err
-    with pytest.raises(TorchDynamoException):
-        job("given", "train.compile=true")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.training.cases import DPO, RECOMPUTED, Bench
+from tests.training.cases import DPO, RECOMPUTED, Bench, assert_close_in_bf16, assert_matches_stock
 
 EXPERTS, NF4 = ["lora.rank=4", "lora.experts=true"], ["lora.rank=4", "model.quantize=nf4"]
 LEAN = ["train.offload_activations=true", "train.tile_mlp=true"]
@@ -55,24 +55,12 @@ def benches(tmp_path_factory):
 )
 def test_loss_and_raw_gradients_match_the_stock_model(benches, layout, case):
     bench = benches(layout)
-    results = bench.results(layout, case)
-    assert not isinstance(results[0], str), results[0]
-    expected_loss, expected, _ = bench.reference(case, adapted=tuple(results[0][-1]))
-    for loss, eval_loss, _, gradients in results:
-        assert (loss, eval_loss) == pytest.approx((expected_loss, expected_loss), rel=1e-5)
-        assert gradients.keys() == expected.keys()
-        for name, gradient in expected.items():
-            assert (gradients[name] - gradient).norm() / gradient.norm() < 1e-5, name
+    assert_matches_stock(bench, case, bench.results(layout, case))
 
 
 @pytest.mark.long
 @pytest.mark.parametrize(("layout", "case"), [(layout, case) for layout in ("one", "ep2") for case in LAYOUTS[layout]])
-def test_in_bf16_the_loss_is_close_to_fp32s(benches, layout, case):
-    """Rounding sends some tokens to other experts, so the gradients are not comparable."""
+def test_in_bf16_the_loss_and_each_gradient_are_close_to_fp32s(benches, layout, case):
+    """The routing is pinned, since rounding would send some tokens to other experts."""
     bench = benches(layout, "bf16")
-    results = bench.results(layout, case)
-    assert not isinstance(results[0], str), results[0]
-    expected_loss, expected, _ = bench.reference(case, adapted=tuple(results[0][-1]))
-    for loss, _, _, gradients in results:
-        assert loss == pytest.approx(expected_loss, rel=0.03)
-        assert gradients.keys() == expected.keys() and all(g.isfinite().all() for g in gradients.values())
+    assert_close_in_bf16(bench, case, bench.results(layout, case), loss_tolerance=0.03)

@@ -142,6 +142,12 @@ class Candidates:
             return "the model mixes its tokens by itself under collator=bshd"
         return self._without_bf16_gpu() or _missing("fla", "flash-linear-attention")
 
+    def _norm(self, route: str) -> str | None:
+        return None if self._on_cpu else "it is for a CPU"
+
+    def _rope(self, route: str) -> str | None:
+        return None
+
     def _experts(self, route: str) -> str | None:
         return None
 

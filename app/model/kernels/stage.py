@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from app.compat.mixers import in_plain_torch, modeling_files
 from app.model.experts.function import use_own_function
-from app.model.kernels import liger, linear
+from app.model.kernels import elementwise, linear
 from app.model.mixers.hooks import install_hooks
 from app.model.traits import ModelTraits
 
@@ -22,8 +22,8 @@ _ROPE = "apply_rotary_pos_emb"
 _FORWARDS: dict[str, Callable[..., Any]] = {
     "linear": linear.linear_forward,
     "adapter": linear.adapter_forward,
-    "norm": liger.norm_forward,
-    "activation": liger.mlp_forward,
+    "norm": elementwise.norm_forward,
+    "activation": elementwise.mlp_forward,
 }
 _wrapped_files: set[ModuleType] = set()
 
@@ -35,16 +35,16 @@ def swappable(model: PreTrainedModel) -> Iterator[tuple[str, nn.Module, dict[str
             yield "linear", module, {}
         elif linear.has_plain_adapter(module):
             yield "adapter", module, {}
-        elif (offset := liger.norm_offset(module)) is not None:
+        elif (offset := elementwise.norm_offset(module)) is not None:
             yield "norm", module, {"weight_offset": offset}
-        elif activation := liger.gated_activation(module):
+        elif activation := elementwise.gated_activation(module):
             yield "activation", module, {"gated_activation": activation}
 
 
 def files_with_rope(model: PreTrainedModel) -> list[ModuleType]:
     """Return the modeling files whose RoPE has a fast route."""
     files = modeling_files(ModelTraits(model).backbone)
-    return [file for file in files if hasattr(file, _ROPE) and liger.rotates_halves(getattr(file, _ROPE))]
+    return [file for file in files if hasattr(file, _ROPE) and elementwise.rotates_halves(getattr(file, _ROPE))]
 
 
 def swap_in_kernels(model: PreTrainedModel, parts: Collection[str]) -> None:
@@ -59,7 +59,7 @@ def swap_in_kernels(model: PreTrainedModel, parts: Collection[str]) -> None:
         use_own_function(experts)
     if "rope" in parts:
         for file in set(files_with_rope(model)) - _wrapped_files:
-            setattr(file, _ROPE, liger.fused_rope(in_plain_torch(getattr(file, _ROPE))))
+            setattr(file, _ROPE, elementwise.fused_rope(in_plain_torch(getattr(file, _ROPE))))
             _wrapped_files.add(file)
 
 

@@ -2,6 +2,7 @@ import itertools
 import weakref
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,13 +15,17 @@ from app.batching import attention_plan
 from app.batching.costs import Costs
 from app.batching.microbatch import moved, shard
 from app.config import CollatorConfig
+from app.config.routes import Routes
 from app.data.sample import Sample
-from app.model.mixers.attention import kernels, routes
-from app.model.mixers.attention.function import attend, planned_attention
-from app.model.mixers.attention.routes import varlen_obstacle
+from app.model.kernels.switch import using
+from app.model.mixers.attention import cudnn, kernels
+from app.model.mixers.attention.function import planned_attention
+from app.model.mixers.attention.routes import fused_obstacle
 from app.model.mixers.attention.segment import AttentionOptions
 from app.model.mixers.context import MixerContext, following
+from benchmarks.trace.recorder import operator_body
 from tests.batching.strategies import collate
+from tests.gpu_stand_ins import cuda_attention
 
 NO_SPANS = ((), (), ())
 LENGTHS = [600, 7, 30]
@@ -45,47 +50,27 @@ def dense(q, k, v, visible, attention_options):
     )
 
 
-def documented_flash(q, k, v, cu_q, cu_k, max_q, max_k, causal, scale, window_size_left, window_size_right, **_):
-    """What torch documents for the CUDA kernel, which computes in fp32 whatever it is given."""
-    assert (max_q, max_k) == (np.diff(cu_q).max(), np.diff(cu_k).max())
-    assert (cu_q[-1], cu_k[-1]) == (len(q), len(k)) and causal == ((window_size_left, window_size_right) == (-1, 0))
-    outputs = []
-    for (q0, q1), (k0, k1) in zip(itertools.pairwise(cu_q), itertools.pairwise(cu_k), strict=True):
-        age = (torch.arange(q0, q1) - q1)[:, None] - (torch.arange(k0, k1) - k1)
-        visible = (age >= -window_size_right) | (window_size_right < 0)
-        visible &= (age <= window_size_left) | (window_size_left < 0)
-        outputs.append(dense(q[q0:q1].float(), k[k0:k1].float(), v[k0:k1].float(), visible, AttentionOptions(scale)))
-    return torch.cat(outputs).to(q.dtype)
-
-
 @pytest.fixture
-def flash_on_the_cpu(monkeypatch):
-    """In place of the two CUDA operators, so that torch's own `varlen_attn` and all of our code above it run."""
-    usual_dispatch = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
-
-    def forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, **options):
-        assert cu_q.dtype == cu_k.dtype == torch.int32
-        output = documented_flash(q, k, v, cu_q.tolist(), cu_k.tolist(), max_q, max_k, causal, **options)
-        return output, torch.zeros(q.shape[1], len(q)), None, None, None
-
-    def backward(grad, q, k, v, output, lse, cu_q, cu_k, max_q, max_k, dropout, causal, *_, **options):
-        with torch._C._ForceDispatchKeyGuard(*usual_dispatch), torch.enable_grad():  # an operator has no autograd
-            inputs = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
-            again = documented_flash(*inputs, cu_q.tolist(), cu_k.tolist(), max_q, max_k, causal, **options)
-            assert torch.equal(again, output) and lse.shape == (q.shape[1], len(q))
-            return torch.autograd.grad(again, inputs, grad)
-
-    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", forward)
-    monkeypatch.setattr(torch.ops.aten, "_flash_attention_backward", backward)
+def flash_on_the_cpu():
+    with cuda_attention():
+        yield
 
 
-def context(plan):
-    return MixerContext(SimpleNamespace(plan=plan))
+def context(plan, positions=None):
+    return MixerContext(SimpleNamespace(plan=plan, position_ids=positions))
 
 
-def planned(own, *inputs, **options):
-    with following(own):
+def planned(own, *inputs, route="flash2", **options):
+    """The kernels that the forward pass chose also run the backward pass."""
+    with following(own), using(Routes(attention=route)):
         return planned_attention(None, *inputs, **options)[0]
+
+
+def attend(q, k, v, own, options, route):
+    """Over [tokens, heads, dim]."""
+    scoring = {"scaling": options.scale, "sliding_window": options.window, "softcap": options.softcap}
+    inputs = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
+    return planned(own, *inputs, route=route, s_aux=options.sinks, dropout=options.dropout, **scoring)[0]
 
 
 WINDOWS = [{}, {"window": 1}, {"window": 290}]
@@ -94,14 +79,15 @@ OPTIONS = [*WINDOWS, {"softcap": 0.7, "window": 20}, {"sinks": torch.arange(4.0,
 
 @pytest.mark.parametrize("cp", [1, 2])
 @pytest.mark.parametrize(
-    ("varlen", "options", "spans"),
+    ("route", "options", "spans"),
     [
-        *itertools.product([False], OPTIONS, [NO_SPANS, SPANS]),
-        *itertools.product([True], WINDOWS, [NO_SPANS]),
-        (True, {}, SPANS),
+        *itertools.product(["cpu_flash", "sdpa"], OPTIONS, [NO_SPANS, SPANS]),
+        *itertools.product(["flash2", "cudnn"], [*WINDOWS, OPTIONS[-1]], [NO_SPANS]),
+        ("flash2", {}, SPANS),
     ],
 )
-def test_both_back_ends_match_a_dense_mask(monkeypatch, flash_on_the_cpu, varlen, options, cp, spans):
+def test_every_route_matches_a_dense_mask(monkeypatch, flash_on_the_cpu, route, options, cp, spans):
+    monkeypatch.setattr(cudnn, "SHORTEST_CALL", 100)
     monkeypatch.setattr(attention_plan, "gather_limit", lambda tokens: tokens)  # several calls of each kind
     torch.manual_seed(0)
     whole, attention_options = batch(cp, spans), AttentionOptions(0.3, **options)
@@ -124,7 +110,7 @@ def test_both_back_ends_match_a_dense_mask(monkeypatch, flash_on_the_cpu, varlen
             other = shards[1 - rank]
             at_hand = torch.cat([own, other.input_ids[0, other.plan.exchange.send_index]])
         local = context(replace(part.plan, exchange=None))
-        outputs.append(attend(inputs[0][own], inputs[1][at_hand], inputs[2][at_hand], local, attention_options, varlen))
+        outputs.append(attend(inputs[0][own], inputs[1][at_hand], inputs[2][at_hand], local, attention_options, route))
     found = torch.cat(outputs)[order.argsort()][real]
 
     weights, leaves = torch.randn_like(expected), inputs + [attention_options.sinks] * ("sinks" in options)
@@ -135,9 +121,8 @@ def test_both_back_ends_match_a_dense_mask(monkeypatch, flash_on_the_cpu, varlen
 
 
 @pytest.mark.parametrize("spans", [NO_SPANS, SPANS])
-def test_bf16_on_the_cpu_keeps_large_scores_exact(monkeypatch, spans):
+def test_bf16_on_the_cpu_keeps_large_scores_exact(spans):
     """Every score is near 180, where bf16 steps by 1, so rounded scores would be off by tens of percent."""
-    monkeypatch.setattr(routes, "has_native_bf16", lambda: True)
     torch.manual_seed(0)
     plan, attention_options = shard(batch(1, spans), 0, 1, Costs()).plan, AttentionOptions(0.3)
     q, k, v = (torch.randn(sum(LENGTHS), heads, 8).bfloat16() for heads in (4, 2, 2))
@@ -149,7 +134,7 @@ def test_bf16_on_the_cpu_keeps_large_scores_exact(monkeypatch, spans):
             document[start:end, start:end] = True
     with Watch() as watch:
         heads_first = (tensor.transpose(0, 1)[None] for tensor in inputs)
-        found = planned(context(plan), *heads_first, scaling=attention_options.scale)[0]
+        found = planned(context(plan), *heads_first, route="cpu_blocked", scaling=attention_options.scale)[0]
     expected = dense(*(tensor.double() for tensor in inputs), visible, attention_options)
     weights = torch.randn_like(found)
     results = [(output, *torch.autograd.grad(output, inputs, weights)) for output in (found, expected)]
@@ -160,7 +145,7 @@ def test_bf16_on_the_cpu_keeps_large_scores_exact(monkeypatch, spans):
 
 def test_a_window_over_spans_is_kept_from_the_cuda_kernel():
     query, plan = torch.empty(1, 4, 8, dtype=torch.bfloat16), shard(batch(1, SPANS), 0, 1, Costs()).plan
-    assert varlen_obstacle(query, plan, AttentionOptions(1.0, window=9)) == "a window over bidirectional spans"
+    assert fused_obstacle(query, plan, AttentionOptions(1.0, window=9)) == "a window over bidirectional spans"
 
 
 def branches(count, prefix):
@@ -178,8 +163,11 @@ class Watch(TorchDispatchMode):
         self.calls, self.peak, self._live = [], 0, weakref.WeakKeyDictionary()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if body := operator_body(func):
+            with self:
+                return body(*args, **kwargs or {})
         result = func(*args, **kwargs or {})
-        if func.namespace == "torch_attn" or "flash" in func.__name__ or "efficient" in func.__name__:
+        if "flash" in func.__name__ or "efficient" in func.__name__:
             self.calls.append(func.__name__)
         for tensor in filter(torch.is_tensor, tree_leaves(result)):
             self._live[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
@@ -188,17 +176,16 @@ class Watch(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize(("device", "native_bf16"), [("cpu", False), ("cpu", True), ("meta", True)])
-def test_many_branches_on_one_prefix_do_not_each_keep_its_keys(monkeypatch, device, native_bf16, recompute):
+@pytest.mark.parametrize(("device", "route"), [("cpu", "cpu_flash"), ("cpu", "cpu_blocked"), ("meta", "flash2")])
+def test_many_branches_on_one_prefix_do_not_each_keep_its_keys(monkeypatch, device, route, recompute):
     """The meta device takes the CUDA path."""
-    monkeypatch.setattr(routes, "has_native_bf16", lambda: native_bf16)
     plan = moved(branches(200, 1000), torch.device(device))
     inputs = [
         torch.ones(1, heads, 1600, 64, device=device, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2, 2)
     ]
 
     def layer(*inputs):
-        return planned(context(plan), *inputs)
+        return planned(context(plan), *inputs, route=route)
 
     def logged(kernel):
         return lambda *args, **kwargs: watch.calls.append(kernel.__name__) or kernel(*args, **kwargs)
@@ -221,13 +208,13 @@ def test_a_shared_prefixs_gradient_is_summed_in_fp32(flash_on_the_cpu):
     inputs = [torch.cat([t[:prefix], t[prefix:].repeat(count, 1, 1)]).requires_grad_() for t in distinct]
     added = []
 
-    class Sums(TorchDispatchMode):
+    class Sums(Watch):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if "index_add" in func.__name__ or "index_put" in func.__name__:
+            if func.__name__.startswith(("index_add", "index_put", "add_.")):
                 added.append(args[0].dtype)  # the CPU itself would add in fp32 within one call, as CUDA does not
-            return func(*args, **kwargs or {})
+            return super().__torch_dispatch__(func, types, args, kwargs)
 
-    output = attend(*inputs, context(branches(count, prefix)), AttentionOptions(0.3), varlen=True)
+    output = attend(*inputs, context(branches(count, prefix)), AttentionOptions(0.3), "flash2")
     with Sums():
         output[prefix:].sum().backward()
     one = [tensor.float().requires_grad_() for tensor in distinct]
@@ -242,16 +229,14 @@ def test_dropout_is_the_same_in_both_passes():
     """The output is linear in the values, so it equals their gradient times them only under one mask."""
     torch.manual_seed(0)
     q, k, v = (torch.randn(19, heads, 8, requires_grad=True) for heads in (4, 2, 2))
-    outputs = [
-        attend(q, k, v, context(branches(3, 10)), AttentionOptions(0.3, dropout=0.5), varlen=False) for _ in range(2)
-    ]
+    outputs = [attend(q, k, v, context(branches(3, 10)), AttentionOptions(0.3, dropout=0.5), "sdpa") for _ in range(2)]
     [gradient] = torch.autograd.grad(outputs[0].sum(), v)
     assert (gradient * v).sum().item() == pytest.approx(outputs[0].sum().item(), rel=1e-4)
     assert not torch.equal(*outputs)
 
 
 @pytest.mark.parametrize(("spans", "window", "calls"), [(NO_SPANS, 9, 1), (SPANS, None, 2)])
-def test_off_the_cpu_a_layer_is_one_varlen_call_in_bf16_and_one_more_for_spans(spans, window, calls):
+def test_off_the_cpu_a_layer_is_one_flash_call_in_bf16_and_one_more_for_spans(spans, window, calls):
     """On meta tensors, through torch's own operators. Some models leave q and k in fp32."""
     plan = shard(batch(1, spans), 0, 1, Costs()).to(torch.device("meta")).plan
     kinds = [(4, torch.float32), (2, torch.float32), (2, torch.bfloat16)]
@@ -260,7 +245,7 @@ def test_off_the_cpu_a_layer_is_one_varlen_call_in_bf16_and_one_more_for_spans(s
     with Watch() as watch:
         output = planned(own, *inputs, sliding_window=window)
         gradients = torch.autograd.grad(output.sum(), inputs)
-    assert watch.calls == ["_varlen_attn.default"] * calls + ["_varlen_attn_backward.default"] * calls
+    assert watch.calls == ["_flash_attention_forward.default"] * calls + ["_flash_attention_backward.default"] * calls
     assert (output.shape, output.dtype) == ((1, 637, 4, 8), torch.bfloat16) and not own.observed.slow
     assert [gradient.shape for gradient in gradients] == [tensor.shape for tensor in inputs]
 
@@ -273,16 +258,41 @@ def test_flex_attention_gives_what_the_segments_do(spans, window):
     plan = shard(batch(2, spans), 0, 2, Costs()).plan
     own, options = context(replace(plan, exchange=None)), AttentionOptions(0.3, window, softcap=0.7)
     q, k, v = torch.randn(sum(plan.query_lengths), 4, 16), *torch.randn(2, plan.key_index.max() + 1, 2, 16)
-    torch.testing.assert_close(*(attend(q, k, v, own, options, varlen) for varlen in (True, False)))
+    torch.testing.assert_close(*(attend(q, k, v, own, options, route) for route in ("flash2", "sdpa")))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("options", [{}, {"window": 20}, {"softcap": 0.7}])
+def test_the_tree_mask_gives_what_the_segments_do_and_gathers_no_keys(options):
+    """Forwards only. The tree has branches off branches, a sample that ends inside another, and a second root."""
+    torch.manual_seed(0)
+    runs = [[(1, 150)], [(1, 90)], [(1, 90), (2, 70)], [(1, 90), (2, 30), (3, 9)], [(1, 20), (4, 40)], [(5, 33)]]
+    ids = [np.concatenate([np.full(count, token, np.int32) for token, count in own]) for own in runs]
+    samples = [Sample(row, np.zeros(len(row), bool)) for row in ids]
+    part = shard(collate(samples, CollatorConfig(), 1, 0, share_prefixes=True), 0, 1, Costs())
+    q, k, v = torch.randn(part.input_ids.numel(), 4, 16), *torch.randn(2, part.input_ids.numel(), 2, 16)
+    inputs = q, k, v, context(part.plan, part.position_ids), AttentionOptions(0.3, **options)
+    with mock.patch.object(attention_plan.AttentionPlan, "keys_of", side_effect=AssertionError):
+        found = attend(*inputs, "flex")
+    torch.testing.assert_close(found, attend(*inputs, "sdpa"))
+
+
+def test_cudnn_sees_few_shapes_however_the_batches_vary():
+    """It builds a plan for each."""
+    rng, shapes = np.random.default_rng(0), set()
+    for _ in range(300):
+        lengths = rng.integers(1024, 4096, rng.integers(2, 7)).tolist()
+        runs = [slice(start, end) for start, end in itertools.pairwise(np.cumsum([0, *lengths]))]
+        [call] = attention_plan.AttentionPlan.of(lengths, np.arange(sum(lengths)), runs, [None] * len(runs), None).calls
+        tokens, segments, longest = shape = cudnn.padded_sizes(call)
+        assert sum(lengths) <= tokens <= 1.5 * sum(lengths) and segments >= len(lengths) and longest >= max(lengths)
+        shapes.add(shape)
+    assert len(shapes) <= 20
 
 
 @pytest.mark.parametrize(
     ("sizes", "sinks", "kernel"),
-    [
-        ((24, 24, 16), False, "_varlen_attn"),
-        ((8, 8, 8), True, "_varlen_attn"),
-        ((512,) * 3, False, "_efficient_attention"),
-    ],
+    [((24, 24, 16), False, "_flash"), ((8, 8, 8), True, "_flash"), ((512,) * 3, False, "_efficient_attention")],
     ids=["latent attention", "sinks", "wide heads"],
 )
 def test_off_the_cpu_these_take_one_fused_call_too(sizes, sinks, kernel):
@@ -294,6 +304,7 @@ def test_off_the_cpu_these_take_one_fused_call_too(sizes, sinks, kernel):
         output = planned(own, *inputs, s_aux=next(iter(extra), None))
     assert [call.startswith(kernel) for call in watch.calls] == [True]
     assert output.shape == (1, 637, 4, sizes[2]) and not own.observed.slow
-    if kernel == "_varlen_attn":  # torch's meta function for the other's backward pass does not match its schema
-        gradients = torch.autograd.grad(output.sum(), inputs + extra)
+    if kernel == "_flash":  # torch's meta function for the other's backward pass does not match its schema
+        with Watch():
+            gradients = torch.autograd.grad(output.sum(), inputs + extra)
         assert [gradient.shape for gradient in gradients] == [tensor.shape for tensor in inputs + extra]

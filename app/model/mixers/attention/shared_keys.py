@@ -72,8 +72,8 @@ class PlannedKernels:
             return
         # A call has many copies of each token. `embedding_bag` sums them in fp32 as it reads them, with no atomics.
         rows, tokens = block.queries, len(totals[0])
-        if isinstance(rows, slice) and block.causal and self.plan.exchange is None:
-            tokens = rows.stop  # no key lies after the call's last query
+        if isinstance(rows, slice) and block.causal and tokens == sum(self.plan.query_lengths):
+            tokens = rows.stop  # with no key from another rank, none lies after the call's last query
         in_order, order = index.sort(stable=True)
         starts = torch.searchsorted(in_order, torch.arange(tokens, device=index.device))
         for total, part in zip(totals, parts, strict=True):

@@ -1,5 +1,4 @@
-import functools
-from dataclasses import replace
+"""What a step does on its device: how often the host waits for it, and in which types it computes."""
 
 import pytest
 import torch
@@ -9,26 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from app.batching.sampler import epoch_steps
 from app.config import OptimizerConfig
 from app.config.batches import BatchSettings
-from app.model import head, matmul
 from app.model.precision import WorkingWeights
-from app.parallel.grad_norm import clip
-from app.training.optimizer import build_optimizer, update
+from app.training.optimizer import Updater
+from benchmarks.trace.recorder import operator_body
 from tests.helpers import ORDERS, engine_on_one_rank, load, pairs, reference_loss, tiny_model, whole_step
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-@pytest.mark.parametrize("bias", [False, True])
-def test_onednn_linear_matches_fp64(monkeypatch, bias):
-    monkeypatch.setattr(matmul, "prefers_onednn", lambda: True)
-    torch.manual_seed(0)
-    layer, exact = matmul.OneDnnLinear(130, 257, bias), nn.Linear(130, 257, bias, dtype=torch.float64)
-    exact.load_state_dict(layer.state_dict())
-    inputs, weights = torch.randn(2, 130, 101).mT.requires_grad_(), torch.randn(2, 101, 257)
-    found, expected = layer(inputs), exact(inputs.double())
-    gradients = torch.autograd.grad(found, [inputs, *layer.parameters()], weights)
-    wanted = torch.autograd.grad(expected, [inputs, *exact.parameters()], weights.double())
-    for one, other in zip([found, *gradients], [expected, *wanted], strict=True):
-        assert (one - other).norm() / other.norm() < 1e-6
 
 
 class Operators(TorchDispatchMode):
@@ -37,6 +20,9 @@ class Operators(TorchDispatchMode):
         self.seen = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if body := operator_body(func):
+            with self:
+                return body(*args, **kwargs or {})
         self.seen.append((func, args, kwargs or {}))
         return func(*args, **kwargs or {})
 
@@ -44,13 +30,13 @@ class Operators(TorchDispatchMode):
 def test_a_step_reads_from_the_device_only_once(monkeypatch):
     """On a GPU, each such operation would make the host wait."""
     data, model = load(ORDERS, max_records=4), tiny_model("qwen3")
-    engine, optimizer = engine_on_one_rank(model), build_optimizer(model, OptimizerConfig())
+    engine = engine_on_one_rank(model)
+    updater = Updater(model, OptimizerConfig(max_grad_norm=1e-3), engine.routes.optimizer, engine.parallel)
     [work] = engine.prefetched(epoch_steps(data.train, BatchSettings(), 1))
     lists, tolist = [], torch.Tensor.tolist
     monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: lists.append(tensor) or tolist(tensor))
     with Operators() as operators:
-        clip(model, engine.backward(work)["grad_norm"], 1e-3)
-        update(optimizer, 1e-3)
+        updater.step(1e-3, engine.backward(work)["grad_norm"])
     reading = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
     assert [func for func, *_ in operators.seen if reading & set(func.tags)] == [] and len(lists) == 1
 
@@ -102,38 +88,3 @@ def test_padding_past_a_models_positions_does_not_change_the_step():
     engine = engine_on_one_rank(model, "collator=bshd", "collator.pad_to_multiple=256")
     expected = reference_loss(stock, pairs(data.train)).item()
     assert whole_step(engine, data.train, BatchSettings())["loss"] == pytest.approx(expected, rel=1e-5)
-
-
-def compiled_gradients(model, *overrides):
-    """Four steps of other lengths each, of which only the first may compile."""
-    torch.compiler.reset()
-    data, engine = load(ORDERS, max_records=12), engine_on_one_rank(model, "train.compile=true", *overrides)
-    for number, work in enumerate(engine.prefetched(epoch_steps(data.train, BatchSettings(records=3), 1))):
-        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
-            engine.backward(replace(work, counts=[data.train.supervised.sum()]))
-    return data
-
-
-@pytest.mark.long
-def test_compiled_and_recomputed_layers_match_the_stock_model():
-    model, stock = tiny_model("qwen3"), tiny_model("qwen3")
-    data = compiled_gradients(model, "train.activation_checkpointing=true")
-    reference_loss(stock, pairs(data.train)).backward()
-    for found, expected in zip(model.parameters(), stock.parameters(), strict=True):
-        assert (found.grad - expected.grad).norm() / expected.grad.norm() < 1e-5
-
-
-@pytest.mark.parametrize("recompute", [False, True])
-def test_all_layers_share_four_graphs_and_the_head_has_one(monkeypatch, recompute):
-    """Attention parts a layer in four: the first norm, the way into attention, the way out, and the MLP."""
-    graphs, runs, compile = [], [], torch.compile
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return lambda *inputs: runs.append(graph) or graph(*inputs)
-
-    monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=backend, **options))
-    monkeypatch.setattr(head, "_fused", functools.cache(head._fused.__wrapped__))
-    model = tiny_model("qwen3", num_hidden_layers=3)
-    compiled_gradients(model, "train.precision=bf16", f"train.activation_checkpointing={recompute}")
-    assert len(graphs) == 5 and len(runs) == 4 * (3 * 4 * (2 if recompute else 1) + 1)

@@ -1,8 +1,7 @@
-"""Liger's fused RMSNorm, SwiGLU, GeGLU and RoPE, in place of a model's own.
+"""The fast routes of RMSNorm, SwiGLU, GeGLU and RoPE: Liger's kernels, or else fewer of torch's operators.
 
 Families give the same names to different formulas. So a module or a function is recognised by what it computes on a few
-values, and any other is left alone. Compiled code keeps the model's own, which the compiler fuses with their
-neighbours.
+values, and any other is left alone. Compiled code calls no kernel, as the compiler fuses these with their neighbours.
 """
 
 import copy
@@ -15,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from app.model.kernels.switch import active, record
+from app.model.precision import autocast
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "swiglu": F.silu,
@@ -22,10 +22,6 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 # What code with another structure raises when it is given the few values.
 _OTHER_STRUCTURE = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
-
-
-def _is_on(part: str) -> bool:
-    return getattr(active(), part) == "liger" and not torch.compiler.is_compiling()
 
 
 def _values(*shape: int) -> Tensor:
@@ -65,12 +61,38 @@ def norm_offset(module: nn.Module) -> float | None:
 
 
 def norm_forward(norm: Any, *args: Any, **kwargs: Any) -> Tensor:
-    if not _is_on("norm") or len(args) != 1 or kwargs:
+    if active().norm == "stock" or torch.compiler.is_compiling() or len(args) != 1 or kwargs:
         return type(norm).forward(norm, *args, **kwargs)
+    if active().norm == "fused":
+        gains = norm.weight.float() + norm.weight_offset if norm.weight_offset else norm.weight.float()
+        return _RmsNorm.apply(args[0].contiguous(), gains, _epsilon(norm))
     from liger_kernel.ops import LigerRMSNormFunction
 
     # The casting mode "gemma" computes in fp32 and rounds once. The incoming gradient may have other uses.
     return LigerRMSNormFunction.apply(args[0], norm.weight, _epsilon(norm), norm.weight_offset, "gemma", False)
+
+
+class _RmsNorm(torch.autograd.Function):
+    """For a CPU, where torch has no kernel for RMSNorm but has LayerNorm's. The gains are in fp32."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, gains: Tensor, epsilon: float) -> Tensor:
+        lengths = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True, dtype=torch.float32)
+        scales = lengths.square_().div_(len(gains)).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(inputs, gains, scales)
+        return (inputs * scales).mul_(gains).to(inputs.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """This is LayerNorm's backward pass at a mean of zero, without the term that comes from taking the mean."""
+        inputs, gains, scales = ctx.saved_tensors
+        wide, wanted = grad.float().contiguous(), [True, ctx.needs_input_grad[1], False]
+        d_inputs, d_gains, _ = torch.ops.aten.native_layer_norm_backward(
+            wide, inputs.float(), gains.shape, torch.zeros_like(scales), scales, gains, None, wanted
+        )
+        with autocast(grad.device, bf16=False):
+            d_inputs += (wide @ gains)[..., None] * scales / len(gains)
+        return d_inputs.to(inputs.dtype), d_gains, None
 
 
 def gated_activation(module: nn.Module) -> str | None:
@@ -84,7 +106,7 @@ def gated_activation(module: nn.Module) -> str | None:
 
 
 def mlp_forward(mlp: Any, *args: Any, **kwargs: Any) -> Tensor:
-    if not _is_on("activation") or len(args) != 1 or kwargs:
+    if active().activation == "stock" or torch.compiler.is_compiling() or len(args) != 1 or kwargs:
         return type(mlp).forward(mlp, *args, **kwargs)
     from liger_kernel.ops import LigerGELUMulFunction, LigerSiLUMulFunction
 
@@ -109,12 +131,31 @@ def fused_rope(stock: Callable[..., Any]) -> Callable[..., Any]:
         if kwargs or [getattr(tensor, "ndim", None) for tensor in args] != [4, 4, 3, 3]:
             return stock(*args, **kwargs)
         record("rope", rope, *args)
-        return _rotate(*args) if _is_on("rope") else stock(*args)
+        if active().rope == "stock":
+            return stock(*args)
+        if active().rope == "liger" and not torch.compiler.is_compiling():
+            return _rotate_with_liger(*args)
+        return _rotate(*args)
 
     return rope
 
 
 def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    """Swap a head's halves with a flip. Slices would each have a gradient as large as the whole, also when compiled."""
+    size = cos.shape[-1]
+    signed_sin = torch.cat([-sin[..., : size // 2], sin[..., size // 2 :]], dim=-1)
+
+    def rotate(heads: Tensor) -> Tensor:
+        if heads.shape[-1] > size:
+            rotary, rest = heads.split([size, heads.shape[-1] - size], dim=-1)
+            return torch.cat([rotate(rotary), rest], dim=-1)
+        swapped = heads.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
+        return torch.addcmul(heads * cos[:, None], swapped, signed_sin[:, None]).to(heads.dtype)
+
+    return rotate(query), rotate(key)
+
+
+def _rotate_with_liger(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
     from liger_kernel.ops.rope import LigerStridedRopeFunction
 
     rows, _, width, _ = query.shape
