@@ -75,6 +75,7 @@ def trl_trainer(model: Any, optimizer: torch.optim.Optimizer, steps: list[Sample
         learning_rate=spec["lr"],
         lr_scheduler_type="constant",
         bf16=spec["bf16"],
+        use_liger_kernel=spec.get("liger", False),
         use_cpu=not torch.cuda.is_available(),
         logging_steps=1,
         save_strategy="no",

@@ -1,7 +1,6 @@
 """python -m benchmarks.budgets: QLoRA's estimated memory on one small GPU, beside a count of live meta tensors."""
 
 import argparse
-import itertools
 import random
 import tempfile
 from dataclasses import dataclass
@@ -10,7 +9,6 @@ from unittest import mock
 
 import torch
 
-from app.batching.sampler import epoch_steps
 from app.cli.composition import compose_config
 from app.config.execution import Execution
 from app.config.resolved import resolve
@@ -19,12 +17,10 @@ from app.launch.footprint import Footprint, RankLoad
 from app.launch.job import prepare_job
 from app.launch.planner import make_plan
 from app.messages import silenced
-from app.model.build import PendingModel, model_shape
-from app.parallel.mesh import Mesh
-from app.training.build import engine_for
-from app.training.optimizer import Updater
+from app.model.build import model_shape
 from benchmarks.models import SHAPES, config_of, word_tokenizer
 from benchmarks.trace.recorder import Recorder
+from benchmarks.trace.step import record_step
 from benchmarks.workloads import TEMPLATE, Record, chat, words, write_records
 
 GB = 1e9 / 2**30
@@ -78,18 +74,11 @@ def row(budget: Budget, folder: Path, **sizes_changed: int) -> list[str]:
         model_shape(job.config.model, job.tokens),
     )
     footprint, recorder = Footprint(model, config, "cuda"), Recorder()
-    recorder.hold(list(model.parameters()))
     with (
-        recorder.recording(),
         mock.patch("app.model.experts.function.row_bounds", even_bounds),
         mock.patch("app.training.adam8bit.AdamW8bit._update", lambda *_: None),  # compiled, it works in place
     ):
-        engine = engine_for(PendingModel(model), config, Mesh(torch.device("meta")), 0)
-        updater = Updater(model, config.optimizer, engine.routes.optimizer, engine.parallel)
-        [work] = itertools.islice(engine.prefetched(epoch_steps(job.data.inspected, config.batches, 1)), 1)
-        for _ in range(2):  # the first step also makes the optimizer's state
-            engine.backward(work)
-            updater.step(lr=1e-5, grad_norm=0.0)
+        work = record_step(model, config, job.data.inspected, recorder)
     parts = footprint.memory(RankLoad.of(work.passes), memory)
     chosen = {"checkpointing": memory.activation_checkpointing, "offloading": memory.offload, "tiling": memory.tiled}
     sizes = (plan.need, sum(parts.values()), recorder.peak_bytes + parts["runtime"])

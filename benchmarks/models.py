@@ -5,7 +5,14 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerFast,
+)
 
 from benchmarks.workloads import REASONING_TEMPLATE, WORDS
 
@@ -42,11 +49,16 @@ def word_tokenizer() -> PreTrainedTokenizerFast:
     )
 
 
+def random_model(shape: Shape, device: torch.device) -> PreTrainedModel:
+    """Return a bf16 model, whose weights are the same at every call."""
+    torch.manual_seed(0)
+    with device:
+        return AutoModelForCausalLM.from_config(config_of(shape), dtype=torch.bfloat16)
+
+
 def save_model(folder: Path, shape: Shape) -> None:
     word_tokenizer().save_pretrained(folder)
-    torch.manual_seed(0)
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        AutoModelForCausalLM.from_config(config_of(shape), dtype=torch.bfloat16).save_pretrained(folder)
+    random_model(shape, torch.device("cuda" if torch.cuda.is_available() else "cpu")).save_pretrained(folder)
     torch.cuda.empty_cache()
 
 

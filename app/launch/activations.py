@@ -25,7 +25,7 @@ class Activations:
         self._trains_head, self._can_tile = traits.trains_head, bool(traits.tokenwise_modules)
 
         # What autograd keeps for each token.
-        norm = 4 + (value if spec.lora is None else 0) if routes.norm == PLAIN.norm else value
+        norm = value if routes.norm != PLAIN.norm else 4 + (value if spec.lora is None else 0)
         attention = (sizes.queries + sizes.keys) * 2 * value
         scan = _FUSED_SCAN_VALUES * value if routes.scan == "fla" else _TORCH_SCAN_BYTES
         mixers = [own.width * (scan if own.scans else _CONVOLUTION_VALUES * value) for own in traits.recurrent_layers]

@@ -16,7 +16,6 @@ from app.batching.budgets import KEEPS_SHARING, BudgetSurvey, longest_unit, samp
 from app.config import Layout
 from app.config.batches import BatchSettings
 from app.config.execution import CHECKPOINTING, COMPILE, MAX_TOKENS, OFFLOAD, TILING, Execution, MemorySettings
-from app.config.routes import PLAIN
 from app.data.stream import Stream
 from app.launch.devices import Device
 from app.launch.footprint import Footprint, RankLoad
@@ -40,7 +39,8 @@ _AS_FAST = 1.02  # a setting this close to the fastest wins if it needs less mem
 _AS_LEAN = 1.005  # where nothing fits, a setting this close to the leanest wins if it is faster
 _FALLBACK_SHARE = 0.7  # of the memory for activations that the setting before it took
 # What compiling saves on an H100 for each token, layer and unit of a layer's widths, as benchmarks.trace estimates it.
-_COMPILE_SAVES_SECONDS, _COMPILE_SAVES_OVER_LIGER = 4e-11, 4e-11
+# It saves nothing on what Liger has fused already.
+_COMPILE_SAVES_SECONDS = 4e-11
 _COMPILE_SECONDS = 60  # a guess
 
 
@@ -190,8 +190,10 @@ class _Planner:
         sizes = self._architecture.sizes
         step_tokens = self._survey.use(option.max_tokens).tokens / len(self._survey.steps)
         rank_tokens = self._steps * step_tokens / self._topology.world_size
-        rate = _COMPILE_SAVES_SECONDS if self._footprint.routes.norm == PLAIN.norm else _COMPILE_SAVES_OVER_LIGER
-        saved = rate * sizes.layers * (sizes.hidden + sizes.queries + sizes.keys + sizes.inner)
+        routes = self._footprint.routes
+        unfused = 0 if routes.norm == "liger" else sizes.hidden + sizes.queries + sizes.keys
+        unfused += 0 if routes.activation == "liger" and not sizes.experts else sizes.inner
+        saved = _COMPILE_SAVES_SECONDS * sizes.layers * unfused
         is_one_graph = self._is_one_graph and not option.tiled
         return self._device.type == "cuda" and is_one_graph and rank_tokens * saved > _COMPILE_SECONDS
 

@@ -71,10 +71,10 @@ class ChunkedHead:
 
 
 def chunk_logits(device_type: str, fused: bool, tiled: bool = False) -> int:
-    """Return the most logits in one chunk. The Triton kernel needs a quarter of the memory for each."""
+    """Return the most logits in one chunk. The Triton kernel keeps no fp32 copy, so its chunks are larger."""
     if device_type == "cpu":
         return CHUNK_LOGITS["cpu"]
-    return (_TILED_CHUNK_LOGITS if tiled else CHUNK_LOGITS["cuda"]) * (4 if fused else 1)
+    return (_TILED_CHUNK_LOGITS if tiled else CHUNK_LOGITS["cuda"]) * (2 if fused else 1)
 
 
 class _SummedLoss(torch.autograd.Function):

@@ -1,14 +1,18 @@
 """What a case works with: saved models, generated records and the training command."""
 
-import importlib.util
 import json
 import random
 import tempfile
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
+import yaml
+from filelock import FileLock
 
+from app.model.kernels.candidates import is_installed
 from benchmarks.models import SHAPES, Shape, save_model
 from benchmarks.runs import run_process
 from benchmarks.workloads import Workload, write_records
@@ -18,6 +22,7 @@ _SMALL = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads
 _SMALL |= {"hidden_size": 256, "intermediate_size": 512}
 _EXPERTS = {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
 _SHAPES: dict[str, Shape] = SHAPES | {"small": _SMALL, "small-moe": _SMALL | _EXPERTS}
+_SHAPES["1.7B-layers"] = SHAPES["Qwen3-1.7B"] | {"num_hidden_layers": 2, "vocab_size": 4096}
 _REHEARSAL = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
 _REHEARSAL |= {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 64}
 _REHEARSAL_RECORDS = 2
@@ -27,8 +32,13 @@ class Skipped(Exception):
     """The machine lacks what the case needs."""
 
 
+class Report(NamedTuple):
+    text: str
+    figures: dict[str, Any]
+
+
 def require_package(name: str) -> None:
-    if importlib.util.find_spec(name) is None:
+    if not is_installed(name):
         raise Skipped(f"It needs {name}.")
 
 
@@ -44,6 +54,10 @@ class Run:
         lines = map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines())
         return [line for line in lines if "loss" in line]
 
+    @property
+    def routes(self) -> dict[str, Any]:
+        return yaml.safe_load((self.folder / "config.yaml").read_text())["routes"]
+
     def series(self, name: str) -> list[float]:
         return [step[name] for step in self.steps]
 
@@ -56,6 +70,7 @@ class Run:
 @dataclass(frozen=True)
 class Bench:
     folder: Path
+    results: Path
     rehearsal: bool
     steps: int
     peak_flops: float
@@ -67,13 +82,36 @@ class Bench:
     def inside(self, folder: Path) -> "Bench":
         return replace(self, folder=folder, models=self.folder)
 
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+    @property
+    def waiting_file(self) -> Path:
+        return self.folder / "waiting"
+
+    def wait_for_card(self) -> None:
+        """Return once no other case is at work. The card is then this case's alone, until it ends."""
+        self.waiting_file.touch()
+        while self.waiting_file.exists():
+            time.sleep(0.05)
+
+    def figures_of(self, case: str) -> dict[str, Any] | None:
+        """Return the newest figures of a case that has passed."""
+        lines = map(json.loads, self.results.read_text().splitlines() if self.results.exists() else [])
+        return next(reversed([line["figures"] for line in lines if line["case"] == case and "figures" in line]), None)
+
+    def shape(self, name: str) -> Shape:
+        return _SHAPES[name] | (_REHEARSAL if self.rehearsal else {})
+
     def model(self, name: str) -> str:
         """The folder of a model of this shape, saved in bf16 as a vendor would."""
         folder = (self.models or self.folder) / name
-        if not folder.exists():
-            unfinished = Path(tempfile.mkdtemp(dir=self.folder))
-            save_model(unfinished, _SHAPES[name] | (_REHEARSAL if self.rehearsal else {}))
-            unfinished.rename(folder)
+        with FileLock(f"{folder}.lock"):
+            if not folder.exists():
+                unfinished = Path(tempfile.mkdtemp(dir=self.folder))
+                save_model(unfinished, self.shape(name))
+                unfinished.rename(folder)
         return str(folder)
 
     def sized(self, workload: Workload) -> Workload:

@@ -47,6 +47,7 @@ def _peak_within(bench: Bench, budget: Budget) -> str:
     if bench.rehearsal:
         budget = replace(budget, tokens=_REHEARSAL_TOKENS)
     settings = bench.settings(budget.model, Workload(1, budget.record, budget.tokens), 2)
+    bench.wait_for_card()
     run = bench.train(*settings, *budget.settings(), "parallel.dp=1", "lora.merge=false", "train.show_answers=0")
     if "peak_gpu_bytes" not in run.steps[-1]:
         raise Skipped("The command ran, but only a GPU has a peak to measure.")

@@ -3,12 +3,12 @@
 import json
 import math
 import shutil
-import statistics
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from benchmarks.gpu.bench import Bench, Run, Skipped
+from benchmarks.gpu.bench import Bench, Run, Skipped, require_package
 from benchmarks.runs import run_process
 from benchmarks.workloads import GPU_WORKLOADS, WORKLOADS
 
@@ -24,22 +24,25 @@ def defaults(bench: Bench) -> str:
     run = bench.train(*bench.settings("Qwen3-0.6B", _AGENT, bench.steps + 1))
     _require_fast_path(run)
     assert any(run.folder.glob("model/*.safetensors")), "There is no export."
-    timed = run.steps[1:]
-    rates = [statistics.median(step[key] / step["seconds"] for step in timed) for key in ("tokens", "computed_tokens")]
-    return f"{run.line('Chose')}\n{rates[0]:,.0f} tokens/s, of which {rates[1]:,.0f} are computed. {_peak(run)}"
+    return f"{run.line('Chose')}\n{run.line('The start-up check')}\n{_peak(run)}".strip()
 
 
 def gradients(bench: Bench) -> str:
-    """Raw bf16 gradients against the stock model's in fp32, on one rank and on two CP ranks that share the card.
+    """Raw bf16 gradients against the stock model's in fp32, with hybrids, soft caps, sinks and other kinds of head."""
+    return _bf16_tests(bench, "cuda-one" if torch.cuda.is_available() else "cpu-dp2")
 
-    They cover hybrids, soft caps, sinks, latent attention and wide heads too.
-    """
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+
+def gradients_under_cp(bench: Bench) -> str:
+    """The same on two CP ranks that share the card."""
+    return _bf16_tests(bench, "cuda-cp2" if torch.cuda.is_available() else "cpu-cp2")
+
+
+def _bf16_tests(bench: Bench, layout: str) -> str:
+    require_package("pytest")
     tests = str(Path(__file__).parents[2] / "tests/training/test_bf16.py")
     log = bench.folder / "pytest/log"
-    run_process(
-        ["pytest", tests, "-q", "--tb=short", "--show-capture=no", "-k", device], log, {"SPANLOOM_TEST_GPU": "1"}
-    )
+    options = ["-q", "--tb=short", "--show-capture=no", f"--basetemp={bench.folder}/tests", "-k", layout]
+    run_process(["pytest", tests, *options], log, {"SPANLOOM_TEST_GPU": "1"})
     return log.read_text().splitlines()[-1]
 
 
@@ -63,11 +66,12 @@ def resume(bench: Bench) -> str:
 
 
 def compiled(bench: Bench) -> str:
-    """train.compile with activation checkpointing, against eager mode."""
-    settings = [*bench.settings("small", _AGENT, 4), _ONE_GPU, _QUIET, "train.activation_checkpointing=true"]
-    run = bench.train(*settings, "train.compile=true")
+    """Compiled and checkpointed layers against the plain routes. This also warms the caches for the timed cases."""
+    settings = [*bench.settings("1.7B-layers", replace(_AGENT, records=2), 4), _ONE_GPU, _QUIET]
+    run = bench.train(*settings, "train.compile=true", "train.activation_checkpointing=true")
+    _require_fast_path(run)
     seconds = ", ".join(f"{value:.2f}" for value in run.series("seconds"))
-    return f"{agree(run, bench.train(*settings, 'train.compile=false'))} The compiled steps took {seconds} s."
+    return f"{agree(run, bench.train(*settings, 'train.kernels=false'))} The compiled steps took {seconds} s."
 
 
 def experts(bench: Bench) -> str:
@@ -106,12 +110,14 @@ def out_of_memory(bench: Bench) -> str:
     if bench.rehearsal:
         raise Skipped("A tiny model does not run out of memory.")
     settings = [*bench.settings("Qwen3-0.6B", GPU_WORKLOADS["rows"], 2), _ONE_GPU, _QUIET, "checkpoint.every=null"]
+    bench.wait_for_card()
     run = bench.train(*settings, "train.device_memory=1000", "train.batch_size=32")
     usual = bench.train(*settings, "train.batch_size=32")
     return f"{run.line('A rank ran out of memory')}\n{agree(run, usual)}"
 
 
 def _require_fast_path(run: Run) -> None:
+    assert not run.routes["problems"], "\n".join(run.routes["problems"])
     for warning in ("No fused kernel takes", "Retrying the step"):
         assert warning not in run.log, run.line(warning)
 

@@ -1,36 +1,26 @@
 """python -m benchmarks.trace: an estimate of a step on an H100, from the kernels that it would launch. Needs no GPU."""
 
 import argparse
-import io
-import itertools
-import random
 import tempfile
 from collections import defaultdict
-from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
-from app.batching.sampler import epoch_steps
-from app.config import Config, DatasetConfig, LoraConfig, ModelConfig, ParallelConfig, Precision, TrainConfig
 from app.config.execution import Execution
-from app.config.resolved import resolve
 from app.launch.decision import plan_execution
 from app.launch.devices import Device
 from app.launch.footprint import Footprint, RankLoad
-from app.launch.job import prepare_job
-from app.model.build import PendingModel, model_shape
-from app.parallel.mesh import Mesh
-from app.training.build import engine_for
+from app.messages import silenced
+from app.model.build import model_shape
 from app.training.job import Job
-from app.training.optimizer import Updater
 from benchmarks.flops import H100_FLOPS, needed_flops
-from benchmarks.models import SHAPES, Shape, config_of, word_tokenizer
+from benchmarks.jobs import make_job
+from benchmarks.models import SHAPES
 from benchmarks.trace.fusion import tracing_compiler
 from benchmarks.trace.prices import Kernel, Kind
 from benchmarks.trace.recorder import Recorder
-from benchmarks.workloads import GPU_WORKLOADS, Workload, stand_in_template, write_records
+from benchmarks.trace.step import record_step
+from benchmarks.workloads import GPU_WORKLOADS
 
 H100 = Device("cuda", 79 * 2**30)
 _RUN_STEPS = 1000  # the length of the run that the planner chooses for
@@ -58,40 +48,17 @@ class Estimate:
         return self.flops / self.seconds / H100_FLOPS
 
 
-def make_job(folder: Path, shape: Shape, workload: Workload, rank: int | None = None) -> Job:
-    """One step's records, for a model that has no weights."""
-    config_of(shape).save_pretrained(folder)
-    word_tokenizer().save_pretrained(folder)
-    rng = random.Random(0)
-    path = write_records(folder / "data.jsonl", (workload.look_alike(rng) for _ in range(workload.records)))
-    dataset = DatasetConfig(
-        path=str(path), chat_template=stand_in_template(workload), max_length=workload.max_length, cache_dir=str(folder)
-    )
-    train = TrainConfig(batch_size=workload.records, precision=Precision.bf16)
-    model, lora = ModelConfig(str(folder)), LoraConfig(rank)
-    config = Config(model=model, lora=lora, dataset=dataset, parallel=ParallelConfig(1), train=train)
-    return prepare_job(resolve(config))
-
-
-def estimate(job: Job, compile: bool | None = None) -> Estimate:
+def estimate(job: Job) -> Estimate:
     """With the settings that Spanloom chooses for a long run on an 80 GB card."""
     config, corpus, model = job.config, job.data.inspected, model_shape(job.config.model, job.tokens)
     chosen = plan_execution(job, H100, config.batches, _RUN_STEPS)
-    execution = Execution(chosen.memory, chosen.compile if compile is None else compile)  # with no fallback
+    execution = Execution(chosen.memory, chosen.compile)  # with no fallback
     footprint, recorder = Footprint(model, config, "cuda"), Recorder()
-    recorder.hold(list(model.parameters()))
-    with tracing_compiler(recorder), recorder.recording():
-        engine = engine_for(PendingModel(model), config.with_execution(execution), Mesh(torch.device("meta")), 0)
-        updater = Updater(model, config.optimizer, engine.routes.optimizer, engine.parallel)
-        [work] = itertools.islice(engine.prefetched(epoch_steps(corpus, config.batches, 1)), 1)
-        for _ in range(2):  # the first step also makes the optimizer's state
-            recorder.kernels.clear()
-            engine.backward(work)
-            updater.step(lr=1e-5, grad_norm=2.0)  # which is clipped
+    with tracing_compiler(recorder):
+        work = record_step(model, config.with_execution(execution), corpus, recorder)
     samples = [corpus.sample(index) for index in work.step.samples]
-    flops = needed_flops(model.config, [(sample.input_ids.tolist(), sample.labels.tolist()) for sample in samples])
-    if config.model.lora is not None:
-        flops *= 2 / 3  # frozen weights have no gradients
+    pairs = [(sample.input_ids.tolist(), sample.labels.tolist()) for sample in samples]
+    flops = needed_flops(model.config, pairs, frozen=config.model.lora is not None)
     tokens = sum(batch.input_ids.numel() for batches in work.passes for batch in batches)
     memory = footprint.memory(RankLoad.of(work.passes), execution.memory)
     dry_run_bytes = sum(memory.values()) - memory["runtime"]
@@ -130,19 +97,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=[name for name in SHAPES if "num_experts" not in SHAPES[name]])
     parser.add_argument("--only", nargs="+", choices=GPU_WORKLOADS, default=list(GPU_WORKLOADS))
-    parser.add_argument("--eager", action="store_true", help="as with train.compile=false")
-    parser.add_argument("--rank", type=int, help="as with lora.rank")
     parser.add_argument("--kernels", action="store_true", help="list the kernels that take the most time")
+    parser.add_argument("overrides", nargs="*", help="for app.train, such as train.compile=true")
     parser.set_defaults(model="Qwen3-1.7B")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     columns = ["Workload", "Chosen", "Tokens", "Kernels a token", "MB moved a token", "Peak GiB (dry run)"]
     columns += ["Peak MiB a token", "Estimated ms", "Tokens/s", "Estimated MFU"]
     print(f"An estimate for one step of {options.model} on an H100. Nothing here ran on a GPU.\n")
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for name in options.only:
-        with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
-            job = make_job(Path(folder), SHAPES[options.model], GPU_WORKLOADS[name], options.rank)
-            found = estimate(job, compile=False if options.eager else None)
+        with tempfile.TemporaryDirectory() as folder, silenced():
+            job = make_job(Path(folder), SHAPES[options.model], GPU_WORKLOADS[name], options.overrides)
+            found = estimate(job)
         print(f"| {' | '.join(row(name, found))} |", flush=True)
         if options.kernels:
             print_kernels(found)

@@ -71,6 +71,10 @@ class Recorder(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
+    def restart(self) -> None:
+        """Forget the kernels and the peak so far."""
+        self.kernels, self.peak_bytes = [], self._live_bytes
+
     def hold(self, tensors: object) -> None:
         """Count these tensors' memory until they are freed."""
         for storage in (tensor.untyped_storage() for tensor in _on_device(tensors)):

@@ -83,17 +83,42 @@ def test_layers_are_recomputed_only_where_a_sample_would_not_fit(plan, capsys):
     assert "may not fit" in capsys.readouterr().err
 
 
+def test_the_less_memory_there_is_the_more_is_recomputed_and_attention_last(plan):
+    chosen = [plan("documents", gib=gib)[0].memory for gib in (79, 30, 25, 20, 17)]
+    shares = [memory.recomputed_share(28) for memory in chosen]
+    assert shares[0] == 0 < shares[1] < shares[2] < shares[3] <= shares[4], chosen
+    assert all(memory.keeps_attention for memory in chosen[1:4])
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("train.activation_checkpointing=true", (None, False)),
+        ("train.recompute_layers=3", (3, False)),
+        ("train.recompute_attention=false train.activation_checkpointing=true", (None, True)),
+    ],
+)
+def test_what_the_user_asked_to_recompute_holds_and_config_yaml_repeats_it(plan, given, expected):
+    execution, job, _ = plan("chats", given)
+    for memory in (execution.memory, *execution.cheaper):
+        assert memory.activation_checkpointing and (memory.recomputed_layers, memory.keeps_attention) == expected
+    assert resolve(job.config.with_execution(execution).as_config()).execution.memory == execution.memory
+
+
 @pytest.mark.parametrize(
     ("device", "steps", "overrides", "compiles"),
     [
-        ("cuda", 1000, "", True),
-        ("cuda", 3, "", False),
+        ("cuda", 1000, "routes.norm=stock routes.activation=stock", True),
+        ("cuda", 1000, "routes.norm=stock routes.activation=stock train.tile_mlp=true", False),
+        ("cuda", 1000, "routes.norm=liger routes.activation=liger", False),
+        ("cuda", 1000, "train.kernels=false", False),
+        ("cuda", 3, "routes.norm=stock routes.activation=stock", False),
         ("cpu", 1000, "", False),
         ("cuda", 1000, "train.compile=false", False),
         ("cpu", 3, "train.compile=true", True),
     ],
 )
-def test_only_a_long_run_on_a_gpu_is_compiled_unasked(plan, device, steps, overrides, compiles):
+def test_only_a_long_run_on_a_gpu_without_fused_kernels_is_compiled_unasked(plan, device, steps, overrides, compiles):
     assert plan("episodes", overrides, steps, device)[0].compile is compiles
 
 

@@ -141,7 +141,7 @@ def fused_rope(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    """Swap a head's halves with a flip. Slices would each have a gradient as large as the whole, also when compiled."""
+    """Swap a head's halves with a roll. Slices would each have a gradient as large as the whole, also when compiled."""
     size = cos.shape[-1]
     signed_sin = torch.cat([-sin[..., : size // 2], sin[..., size // 2 :]], dim=-1)
 
@@ -149,7 +149,7 @@ def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tenso
         if heads.shape[-1] > size:
             rotary, rest = heads.split([size, heads.shape[-1] - size], dim=-1)
             return torch.cat([rotate(rotary), rest], dim=-1)
-        swapped = heads.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
+        swapped = heads.roll(size // 2, dims=-1)
         return torch.addcmul(heads * cos[:, None], swapped, signed_sin[:, None]).to(heads.dtype)
 
     return rotate(query), rotate(key)

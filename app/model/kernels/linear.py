@@ -1,10 +1,10 @@
 """The routes of a linear layer, with and without an adapter.
 
-Their products are custom operators, which torch.compile leaves as they are. That matters for the in-place ones: torch
-2.11 gives zero gradients for a compiled `autograd.Function` that returns an in-place result.
+In compiled code their products are custom operators, which the compiler leaves as they are. The in-place ones need
+that: torch 2.11 gives zero gradients for a compiled `autograd.Function` that returns an in-place result.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,52 +19,52 @@ from app.model.precision import master_of
 ADAPTER_NAME = "default"
 
 
+def _opaque_when_compiled(function: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Uncompiled code calls the function itself, since an operator's dispatch takes longer than a small product."""
+    operator = torch.library.custom_op(f"spanloom::{function.__name__.lstrip('_')}", function, mutates_args=())
+    operator.register_fake(fake)
+    return lambda *args: (operator if torch.compiler.is_compiling() else function)(*args)
+
+
 def linear_forward(layer: nn.Linear, input: Tensor) -> Tensor:
     """The route "fused" adds the weight's gradient to its fp32 sum inside the product that computes it."""
-    route = active().linear
+    route, weight = active().linear, layer.weight
     # The sum is a side effect of the input's gradient, so that gradient must be wanted.
-    sums = route == "fused" and torch.is_grad_enabled() and layer.weight.requires_grad and input.requires_grad
+    sums = route == "fused" and torch.is_grad_enabled() and weight.requires_grad and input.requires_grad
     if not (sums or route == "onednn") or input.ndim < 2:
-        return F.linear(input, layer.weight, layer.bias)
-    return _linear(input.to(layer.weight.dtype), layer.weight, layer.bias, sums)
+        return F.linear(input, weight, layer.bias)
+    return _Linear.apply(input.to(weight.dtype), weight, layer.bias, sums)
 
 
-@torch.library.custom_op("spanloom::linear", mutates_args=())
-def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, sums: bool) -> Tensor:
-    return product(inputs, weight, bias)
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, sums: bool) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        ctx.sums = sums
+        return _product(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        wanted = ctx.needs_input_grad
+        d_bias = grad.flatten(0, -2).sum(dim=0) if wanted[2] else None
+        if ctx.sums:
+            return _summing_backward(grad, inputs, weight), None, d_bias, None
+        d_inputs = _product(grad, weight.T, None) if wanted[0] else None
+        d_weight = _weight_gradient(grad.flatten(0, -2), inputs.flatten(0, -2), weight) if wanted[1] else None
+        return d_inputs, d_weight, d_bias, None
 
 
-@torch.library.custom_op("spanloom::summing_linear_backward", mutates_args=())
-def _summing_backward(grad: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
-    """Return the input's gradient, and add the weight's to the gradient of its master."""
+def _sum_and_propagate(grad: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
+    """Add the weight's gradient to that of its master, and return the input's."""
     master = master_of(weight)
     master.grad = add_weight_gradient(master.grad, grad.flatten(0, -2), inputs.flatten(0, -2))
-    return product(grad, weight.T)
+    return grad @ weight
 
 
-_weight_gradient = torch.library.custom_op("spanloom::weight_gradient", weight_gradient, mutates_args=())
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.sums = inputs[3]
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    inputs, weight = ctx.saved_tensors
-    wanted, grad_rows = ctx.needs_input_grad, grad.flatten(0, -2)
-    d_bias = grad_rows.sum(dim=0) if wanted[2] else None
-    if ctx.sums:
-        return _summing_backward(grad, inputs, weight), None, d_bias, None
-    d_inputs = _linear(grad, weight.T, None, False) if wanted[0] else None
-    d_weight = _weight_gradient(grad_rows, inputs.flatten(0, -2), weight) if wanted[1] else None
-    return d_inputs, d_weight, d_bias, None
-
-
-_linear.register_fake(lambda inputs, weight, bias, sums: inputs.new_empty(*inputs.shape[:-1], weight.shape[0]))
-_linear.register_autograd(_backward, setup_context=_save)
-_summing_backward.register_fake(lambda grad, inputs, weight: inputs.new_empty(inputs.shape))
-_weight_gradient.register_fake(lambda grad, inputs, weight: weight.new_empty(weight.shape))
+_product = _opaque_when_compiled(product, lambda left, right, *_: left.new_empty(*left.shape[:-1], right.shape[0]))
+_weight_gradient = _opaque_when_compiled(weight_gradient, lambda grad, inputs, weight: weight.new_empty(weight.shape))
+_summing_backward = _opaque_when_compiled(_sum_and_propagate, lambda grad, inputs, _: inputs.new_empty(inputs.shape))
 
 
 def has_plain_adapter(module: Any) -> bool:
@@ -119,8 +119,7 @@ class _AdaptedLinear(torch.autograd.Function):
         return d_rows, d_dropped, d_low.T @ adapters_input, grad.T @ low, None, None, None, None
 
 
-@torch.library.custom_op("spanloom::sum_of_products", mutates_args=())
-def _sum_of_products(
+def _add_products(
     rows: Tensor,
     weight: Tensor,
     scales: Tensor | None,
@@ -137,7 +136,6 @@ def _sum_of_products(
     return rows @ weight if low is None else F.linear(low, factor, bias).addmm_(rows, weight)
 
 
-@_sum_of_products.register_fake
-def _(rows: Tensor, *others: Any) -> Tensor:
-    *_, factor, _ = others
-    return rows.new_empty(rows.shape[0], factor.shape[0])
+_sum_of_products = _opaque_when_compiled(
+    _add_products, lambda rows, *rest: rows.new_empty(rows.shape[0], rest[-2].shape[0])
+)
