@@ -96,6 +96,8 @@ def _compare(folder: Path, kind: type[PreTrainedModel], rank: int | None) -> tup
             if ".lora_B." in name:
                 parameter.normal_(std=0.05)
     check_start(engine, corpus, job.data.longest)
+    if engine.execution.problems:
+        return "UNPROVED", " ".join(engine.execution.problems)
     [step] = engine.prefetched(epoch_steps(corpus, config.batches, 1))
     engine.model.eval()  # some families have dropout under names of their own
     engine.backward(step)

@@ -56,8 +56,9 @@ class Proving:
                 self._settle(part, common)
 
     def settle_layers(self) -> None:
-        """Prove the routes together in a whole layer. Compiling gives way first, then they, then checkpointing."""
+        """Prove the routes together in a whole layer. Compiling gives way first, and then whatever is at fault."""
         engine = self.engine
+        name, prove = "A whole layer", engine.prover.prove_layers
         while True:
             execution = engine.execution
             recomputing = [
@@ -66,9 +67,7 @@ class Proving:
             memory = recomputing[0] if recomputing else execution.memory
             if not (execution.compile or recomputing or self.fast_parts()):
                 return
-            problem = self._agreed(
-                "A whole layer", engine.prover.prove_layers, engine.routes, memory, execution.compile
-            )
+            problem = self._agreed(name, prove, engine.routes, memory, execution.compile)
             if problem is None:
                 return
             if execution.compile:
@@ -76,7 +75,7 @@ class Proving:
                 engine.configure(replace(engine.execution, compile=False))
             elif not problem.is_fault:
                 return self._report(f"A whole layer was not proved, since {problem.text}. Its routes were, one by one.")
-            elif self.fast_parts():
+            elif self.fast_parts() and not (recomputing and self._agreed(name, prove, PLAIN, memory, False)):
                 self.give_up_fast_routes(f"in a whole layer, {problem.text}")
             else:
                 fix = f"{CHECKPOINTING}=false"

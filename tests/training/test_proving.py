@@ -47,7 +47,7 @@ REFUSED = {
     "attention=flex/none/no-backward-on-a-cpu": (["routes.attention=flex"], "routes.attention=flex failed.*raised"),
     "attention=sdpa/halves/thd": (["train.kernels=false", "collator=thd"], "off by 50.0%.*Add collator=bshd"),
     "compile/halves/given": (["train.compile=true"], "train.compile=true failed.*Add train.compile=false"),
-    "checkpoint/halves/given": ([RECOMPUTED], "off by 50.0%.*Add train.activation_checkpointing=false"),
+    "checkpoint/halves/given": ([RECOMPUTED], "^train.activation_checkpointing=true failed.*off by 50.0%.*=false"),
 }
 FAULTY |= {name: ("qwen3", "related", overrides) for name, (overrides, _) in REFUSED.items()}
 FAULTY["attention=sdpa/halves/open"] = ("qwen3", "related", ["train.kernels=false"])

@@ -1,6 +1,6 @@
 """The proof of a whole decoder layer, with all of its routes, compiled and checkpointed as in a step."""
 
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -27,44 +27,70 @@ _LEAST_ROUTED_ALIKE = 0.1
 def prove_layer(
     specimen: Specimen, example: Example, context: MixerContext | None, routes: Routes, dtype: torch.dtype
 ) -> None:
-    """The specimen's `forward` is that of a step. The reference is its class's own, on the plain routes."""
-    layer, (hidden, *others) = specimen.module, example.args
-    inputs = random_values(*hidden.shape, device=hidden.device)
+    """Compare the layer's `forward`, which is that of a step, with its class's own on the plain routes."""
+    ours = _Pass(specimen, example, context, dtype, routes)
+    exact = _Pass(specimen, example, context, torch.float32, routes=None)
+    rounded = _Pass(specimen, example, context, dtype, routes=None)
 
-    def forward(inputs: Tensor, is_plain: bool, in_fp32: bool) -> Tensor:
-        arguments = others, example.kwargs
-        args, kwargs = widened(arguments) if in_fp32 else map_tensors(Tensor.detach, arguments)
-        with following(context):
-            output = type(layer).forward(layer, inputs, *args, **kwargs) if is_plain else layer(inputs, *args, **kwargs)
-        return output[0] if isinstance(output, tuple | list) else output
-
-    def choices(is_plain: bool, in_fp32: bool) -> list[Tensor]:
-        own_type = torch.float32 if in_fp32 else dtype
-        precision = autocast(hidden.device, own_type is torch.bfloat16)
-        with specimen.filled(own_type), using(PLAIN if is_plain else routes), collecting_choices() as found, precision:
-            forward(inputs.to(torch.float32 if in_fp32 else hidden.dtype).requires_grad_(), is_plain, in_fp32)
-        return [torch.cat(found).sort().values]
-
-    def run(is_plain: bool, in_fp32: bool) -> Results:
-        return specimen.differentiate(
-            lambda inputs: forward(inputs, is_plain, in_fp32),
-            inputs if in_fp32 else inputs.to(hidden.dtype),
-            PLAIN if is_plain else routes,
-            torch.float32 if in_fp32 else dtype,
-            counted,
-        )
+    before = _random_state(specimen.device)
+    exact_choices = from_reference(exact.choices)
+    if not torch.equal(before, _random_state(specimen.device)):  # it has dropout under a name of its own
+        specimen.module.eval()
+        exact_choices = from_reference(exact.choices)
 
     counted = None
-    if any(hasattr(module, "dispatch_rows") for module in layer.modules()):
-        plain = from_reference(lambda: choices(True, True) + choices(True, False))
-        counted = _routed_alike([*plain, *choices(False, False)], hidden)
-    require_agreement(lambda: run(False, False), lambda: run(True, True), dtype, lambda: run(True, False))
+    if exact_choices is not None:
+        counted = _routed_alike(exact_choices, [from_reference(rounded.choices), ours.choices()], example.args[0])
+    require_agreement(
+        lambda: ours.results(counted), lambda: exact.results(counted), dtype, lambda: rounded.results(counted)
+    )
 
 
-def _routed_alike(choices: list[Any], hidden: Tensor) -> Tensor:
-    """Mark the tokens that go to the same experts in every run. Rounding sends a few elsewhere, which is no fault."""
-    alike = torch.stack([(own == choices[0]).all(dim=-1) for own in choices[1:]]).all(dim=0)
-    alike = alike.view(-1, hidden.shape[0] * hidden.shape[1]).all(dim=0)
+@dataclass(frozen=True)
+class _Pass:
+    """One way to run the layer, on random hidden states and the example's other arguments."""
+
+    specimen: Specimen
+    example: Example
+    context: MixerContext | None
+    dtype: torch.dtype
+    routes: Routes | None
+    """None runs the class's own forward pass, on the plain routes."""
+
+    def results(self, counted: Tensor | None) -> Results:
+        return self.specimen.differentiate(self._forward, self._inputs(), self.routes or PLAIN, self.dtype, counted)
+
+    def choices(self) -> Tensor | None:
+        """Run the forward pass alone, and return each token's experts in rising order. A dense layer gives None."""
+        precision = autocast(self.specimen.device, self.dtype is torch.bfloat16)
+        with self.specimen.filled(self.dtype), using(self.routes or PLAIN), precision, collecting_choices() as found:
+            self._forward(self._inputs().requires_grad_())
+        return torch.cat(found).sort().values if found else None
+
+    def _inputs(self) -> Tensor:
+        hidden = self.example.args[0]
+        values = random_values(*hidden.shape, device=hidden.device)
+        return values if self.dtype is torch.float32 else values.to(hidden.dtype)
+
+    def _forward(self, inputs: Tensor) -> Tensor:
+        layer, arguments = self.specimen.module, (self.example.args[1:], self.example.kwargs)
+        args, kwargs = widened(arguments) if self.dtype is torch.float32 else map_tensors(Tensor.detach, arguments)
+        with following(self.context):
+            if self.routes is None:
+                output = type(layer).forward(layer, inputs, *args, **kwargs)
+            else:
+                output = layer(inputs, *args, **kwargs)
+        return output[0] if isinstance(output, tuple | list) else output
+
+
+def _random_state(device: torch.device) -> Tensor:
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+
+
+def _routed_alike(exact: Tensor, others: list[Tensor | None], hidden: Tensor) -> Tensor:
+    """Mark the tokens that go to the same experts in every pass. Rounding sends a few elsewhere, which is no fault."""
+    same = torch.stack([own == exact for own in others if own is not None])
+    alike = same.all(dim=0).all(dim=-1).view(-1, *hidden.shape[:2]).all(dim=0)
     if alike.float().mean() < _LEAST_ROUTED_ALIKE:
         raise Disagreement("it sends nearly every token to other experts")
-    return alike.view(*hidden.shape[:2], *[1] * (hidden.ndim - 2))
+    return alike.view(*alike.shape, *[1] * (hidden.ndim - 2))
