@@ -2,13 +2,14 @@ import json
 import struct
 
 import pytest
-from wandb.proto.wandb_internal_pb2 import Record
 
 _BLOCK, _HEADER = 32768, 7
 
 
 def _records(data):
     """An offline run's file is a LevelDB log: a header, then checksummed fragments that never span a block."""
+    from wandb.proto.wandb_internal_pb2 import Record  # the GPU check runs tests where wandb is not installed
+
     at, whole = _HEADER, b""
     while at + _HEADER <= len(data):
         if -at % _BLOCK < _HEADER:

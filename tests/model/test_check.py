@@ -1,18 +1,25 @@
 """Models that Spanloom's forward pass would get wrong are refused, and the workaround that is named works."""
 
+from contextlib import nullcontext
+from unittest import mock
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from app.config import ModelConfig
 from app.config.batches import BatchSettings
+from app.config.routes import Routes
 from app.launch.job import check_model
 from app.messages import UserError
-from app.model.kernels.switch import active
+from app.model.kernels.switch import Example, active
 from app.model.loading import load_config, load_model, load_tokenizer
 from app.model.mixers.attention import function
+from app.model.proofs.attention import prove_attention
+from app.model.proofs.comparison import Disagreement
 from app.model.support import require_embeddings
 from app.training.checks import check_start
+from tests.gpu_stand_ins import cuda_attention
 from tests.helpers import (
     HYBRID,
     ORDERS,
@@ -218,3 +225,18 @@ def test_routes_that_are_wrong_only_in_the_real_model_give_way_together():
     [problem] = execution.problems
     assert "in the whole model, its losses differ" in problem and problem.endswith("Using the plain routes.")
     assert (execution.routes["linear"], execution.routes["attention"]) == ("stock", "sdpa")
+
+
+@pytest.mark.parametrize("softcap", [None, 50.0])
+@pytest.mark.parametrize("route", ["sdpa", "flash2"])
+def test_attention_in_bf16_passes_its_proof_at_a_real_head_size_unless_it_leaves_out_a_soft_cap(route, softcap):
+    """As on a GPU, attention itself computes in bf16 here. Only the plain route has a soft cap on a CPU."""
+    inputs = tuple(torch.empty(1, heads, 1, 256, dtype=torch.bfloat16) for heads in (4, 2, 2))
+    scoring = {"scaling": None, "sliding_window": None, "softcap": softcap, "s_aux": None}
+
+    def attention(*args, **kwargs):
+        return function.planned_attention(*args, **kwargs | ({"softcap": None} if route == "flash2" else {}))
+
+    outcome = pytest.raises(Disagreement, match="output") if softcap and route == "flash2" else nullcontext()
+    with cuda_attention(), mock.patch.object(function, "attention_dtype", lambda *_: torch.bfloat16), outcome:
+        prove_attention(Example(attention, inputs, scoring), Routes(attention=route), longest=100, spans=False)

@@ -27,9 +27,9 @@ def engine_of(family, *overrides, **changes):
         ("qwen3", ["train.precision=bf16", RECOMPUTED, KEEPS_ATTENTION], 1),
         ("qwen3", [LORA, "train.recompute_layers=2"], 1),
         pytest.param("llama", [LORA, "model.quantize=nf4", RECOMPUTED], 1, marks=pytest.mark.long),
-        ("qwen3_moe", [RECOMPUTED], 1),
+        ("qwen3_moe", [RECOMPUTED, "train.precision=bf16"], 1),
         pytest.param("qwen3_moe", [LORA, "lora.experts=true", "train.precision=bf16"], 1, marks=pytest.mark.long),
-        pytest.param("gpt_oss", [], 2, marks=pytest.mark.long),
+        pytest.param("gpt_oss", ["train.precision=bf16"], 2, marks=pytest.mark.long),
         pytest.param("qwen3_5", [RECOMPUTED], 2, marks=pytest.mark.long),
     ],
 )

@@ -7,12 +7,14 @@ fault is in the first of them, and is "halves", "crashes" or "none". Triton must
 import functools
 import pkgutil
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 from app.compat import attention as operators
+from app.config.routes import PLAIN
 from app.messages import UserError
 from app.model.kernels import candidates
 from app.model.kernels.switch import active
@@ -90,6 +92,11 @@ def inject(route, fault):
     def with_faulty_backend(compile):
         return functools.partial(compile, backend=lambda graph, _: with_spoiled_backward(graph, fault))
 
+    def in_fast_passes(right):
+        return lambda *args, **kwargs: (
+            right(*args, **kwargs) if replace(active(), optimizer=PLAIN.optimizer) == PLAIN else spoil(fault, None)
+        )
+
     if route in _BACKWARD:
         return replacing(_BACKWARD[route], in_route)
     target, make = {
@@ -103,6 +110,7 @@ def inject(route, fault):
             "app.training.adam8bit.adamw_update",
             lambda right: lambda compiled: with_spoiled_gradient(right(False)) if compiled else right(False),
         ),
+        "model": ("app.model.forward.ModelWithLoss._inputs", in_fast_passes),
         "compile": ("torch.compile", with_faulty_backend),
         "checkpoint": ("app.model.layers.checkpoint", lambda f: with_spoiled_backward(f, fault)),
     }[route]

@@ -53,6 +53,8 @@ FAULTY |= {name: ("qwen3", "related", overrides) for name, (overrides, _) in REF
 FAULTY["attention=sdpa/halves/open"] = ("qwen3", "related", ["train.kernels=false"])
 FAULTY["experts=loop/halves"] = ("qwen3_moe", "lonely", [LORA, "lora.experts=true", "train.kernels=false"])
 
+FAULTY["model/crashes"] = ("qwen3", "related", [])
+
 TRITON = "norm=liger activation=liger rope=liger head=triton optimizer=triton"
 RIGHT = {
     f"{TRITON}/none/qwen3": ("qwen3", "lonely", [RECOMPUTED, "train.recompute_attention=false"]),
@@ -67,7 +69,8 @@ RIGHT = {
     "scan=fla/none": ("nemotron_h", "lonely", []),
 }
 TWO_RANKS = [f"{routes}/crashes" for routes in ("attention=cpu_flash", "experts=grouped", "head=torch")]
-TWO_RANKS += ["norm=liger/halves", "optimizer=fused/halves", "norm=liger/halves/given"]
+TWO_RANKS += ["norm=liger/halves", "optimizer=fused/halves"]
+OTHERS_ON_TWO_RANKS = ["norm=liger/halves/given", "model/crashes"]
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +79,14 @@ def results(tmp_path_factory):
 
     @functools.cache
     def bench(layout, is_faulty):
-        cases = RIGHT if not is_faulty else FAULTY if layout == "one" else {name: FAULTY[name] for name in TWO_RANKS}
+        cases = (
+            RIGHT
+            if not is_faulty
+            else FAULTY
+            if layout == "one"
+            else {name: FAULTY[name] for name in TWO_RANKS + OTHERS_ON_TWO_RANKS}
+        )
+        cases = {name: case for name, case in cases.items() if name != "model/crashes" or "fsdp" not in layout}
         return Bench(tmp_path_factory.mktemp(layout), "fp32", "cpu", cases, rank="kernel_rank")
 
     def of(layout, name):
@@ -111,7 +121,7 @@ def test_right_routes_pass_their_proofs_and_give_the_stock_gradient(results, nam
 @pytest.mark.parametrize(
     ("layout", "name"),
     [("one", f"{routes}/{fault}") for routes in REPLACED for fault in FAULTS]
-    + [pytest.param(layout, name, marks=pytest.mark.long) for layout in ("dp2", "dp2-fsdp") for name in TWO_RANKS[:-1]],
+    + [pytest.param(layout, name, marks=pytest.mark.long) for layout in ("dp2", "dp2-fsdp") for name in TWO_RANKS],
 )
 def test_a_faulty_route_gives_way_on_every_rank_and_the_step_is_right(results, layout, name):
     bench, outcomes = results(layout, name)
@@ -131,11 +141,21 @@ def test_a_faulty_route_gives_way_on_every_rank_and_the_step_is_right(results, l
 
 @pytest.mark.parametrize(
     ("layout", "name"),
-    [("one", name) for name in REFUSED] + [pytest.param("dp2", TWO_RANKS[-1], marks=pytest.mark.long)],
+    [("one", name) for name in REFUSED] + [pytest.param("dp2", "norm=liger/halves/given", marks=pytest.mark.long)],
 )
 def test_a_route_that_was_asked_for_is_refused_and_not_replaced(results, layout, name):
     for outcome in results(layout, name)[1]:
         assert isinstance(outcome, str) and re.search(REFUSED[name][1], outcome), outcome
+
+
+@pytest.mark.parametrize("layout", ["one", pytest.param("dp2", marks=pytest.mark.long)])
+def test_an_error_of_the_fast_routes_in_the_whole_model_on_one_rank_is_not_blamed_on_the_collator(results, layout):
+    bench, outcomes = results(layout, "model/crashes")
+    for _, saved in outcomes:
+        [line] = saved.routes.problems
+        assert line.endswith("in the whole model, RuntimeError: injected. Using the plain routes.")
+        assert saved.collator.layout == "thd" and saved.routes.used["attention"] == "sdpa"
+    assert_right_step(bench, "model/crashes", outcomes)
 
 
 def test_after_the_plainest_attention_comes_the_models_own(results):

@@ -33,7 +33,9 @@ def linear_forward(layer: nn.Linear, input: Tensor) -> Tensor:
     sums = route == "fused" and torch.is_grad_enabled() and weight.requires_grad and input.requires_grad
     if not (sums or route == "onednn") or input.ndim < 2:
         return F.linear(input, weight, layer.bias)
-    return _Linear.apply(input.to(weight.dtype), weight, layer.bias, sums)
+    # The view is taken outside the function, or a model could not change the result in place.
+    outputs = _Linear.apply(input.flatten(0, -2).to(weight.dtype), weight, layer.bias, sums)
+    return outputs.view(*input.shape[:-1], weight.shape[0])
 
 
 class _Linear(torch.autograd.Function):
@@ -47,22 +49,22 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = ctx.saved_tensors
         wanted = ctx.needs_input_grad
-        d_bias = grad.flatten(0, -2).sum(dim=0) if wanted[2] else None
+        d_bias = grad.sum(dim=0) if wanted[2] else None
         if ctx.sums:
             return _summing_backward(grad, inputs, weight), None, d_bias, None
         d_inputs = _product(grad, weight.T, None) if wanted[0] else None
-        d_weight = _weight_gradient(grad.flatten(0, -2), inputs.flatten(0, -2), weight) if wanted[1] else None
+        d_weight = _weight_gradient(grad, inputs, weight) if wanted[1] else None
         return d_inputs, d_weight, d_bias, None
 
 
 def _sum_and_propagate(grad: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
     """Add the weight's gradient to that of its master, and return the input's."""
     master = master_of(weight)
-    master.grad = add_weight_gradient(master.grad, grad.flatten(0, -2), inputs.flatten(0, -2))
+    master.grad = add_weight_gradient(master.grad, grad, inputs)
     return grad @ weight
 
 
-_product = _opaque_when_compiled(product, lambda left, right, *_: left.new_empty(*left.shape[:-1], right.shape[0]))
+_product = _opaque_when_compiled(product, lambda left, right, *_: left.new_empty(left.shape[0], right.shape[0]))
 _weight_gradient = _opaque_when_compiled(weight_gradient, lambda grad, inputs, weight: weight.new_empty(weight.shape))
 _summing_backward = _opaque_when_compiled(_sum_and_propagate, lambda grad, inputs, _: inputs.new_empty(inputs.shape))
 

@@ -54,17 +54,18 @@ def _prove_layout(example: Example, routes: Routes, batch: Batch, context: Mixer
     kv_heads = min(key.shape[1], _KV_HEADS)
     heads = query.shape[1] // key.shape[1] * kv_heads
     scale = example.kwargs["scaling"] or query.shape[-1] ** -0.5
-    sinks = example.kwargs["s_aux"]
+    sinks, softcap = example.kwargs["s_aux"], example.kwargs["softcap"]
+    spread = max(2, (softcap or 0) / 10)  # of the scores: enough for each key to matter, and for a soft cap to show
 
     def inputs(in_fp32: bool) -> dict[str, Tensor]:
-        """Each is [tokens, heads, dim]. The scores have a spread of about 2, so that each key matters."""
+        """Each is [tokens, heads, dim]."""
         found = {}
         for seed, (name, like, count) in enumerate(
             [("the queries", query, heads), ("the keys", key, kv_heads), ("the values", value, kv_heads)]
         ):
             values = random_values(batch.input_ids.size, count, like.shape[-1], device=like.device, seed=seed)
             if like is query:
-                values = (values * 2 / (scale * like.shape[-1] ** 0.5)).bfloat16().float()
+                values = (values * spread / (scale * like.shape[-1] ** 0.5)).bfloat16().float()
             found[name] = (values if in_fp32 else values.to(like.dtype)).requires_grad_()
         if sinks is not None:
             values = 3 + torch.arange(heads, device=sinks.device) % 3
@@ -80,7 +81,7 @@ def _prove_layout(example: Example, routes: Routes, batch: Batch, context: Mixer
 
     def reference() -> Results:
         own = inputs(in_fp32=True)
-        scoring = scale, example.kwargs["softcap"], example.kwargs["sliding_window"]
+        scoring = scale, softcap, example.kwargs["sliding_window"]
         return backward_pass(_written_out(list(own.values()), batch, *scoring)) | gradients_of(own)
 
     require_agreement(route, reference, value.dtype)

@@ -32,7 +32,7 @@ def test_a_route_sums_the_gradients_of_several_passes_and_says_when_each_is_comp
     working = WorkingWeights(layer, torch.float32, lambda master: complete.append(master.grad.clone()))
     for _ in range(2):
         with working.in_place(), using(Routes(linear=route)):
-            found = linear.linear_forward(layer, inputs * layer.weight[0])
+            found = linear.linear_forward(layer, inputs * layer.weight[0]).mul_(1)  # some models work in place
             found.backward(weights)
         expected = exact(wide * exact.weight[0])
         expected.backward(weights.double())

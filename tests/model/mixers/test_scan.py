@@ -1,14 +1,24 @@
 """The route through flash-linear-attention, with its documented recurrences in place of its kernels."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
+from app.compat.mixers import GATED_DELTA_RULE, in_plain_torch
 from app.config.batches import BatchSettings
+from app.model.kernels.candidates import Candidates
+from app.model.kernels.switch import active
 from app.model.mixers import scan
+from app.training.checks import check_start
 from tests.gpu_stand_ins import linear_attention
-from tests.helpers import engine_on_one_rank, load, pairs, reference_loss, tiny_model, whole_step, write_lines
+from tests.helpers import ORDERS, engine_on_one_rank, load, pairs, reference_loss, tiny_model, whole_step, write_lines
 from tests.training.cases import RECORDS
+from tests.training.kernel_rank import with_spoiled_backward
+
+PLAIN_SCAN = in_plain_torch(getattr(modeling_qwen3_5, GATED_DELTA_RULE))  # before any test has hooked it
 
 
 @pytest.mark.parametrize(
@@ -32,3 +42,26 @@ def test_one_call_for_each_depth_gives_the_stock_gradient(tmp_path, monkeypatch,
     scans = sum(hasattr(module, "A_log") for module in model.modules())
     assert [len(call) for call in calls] == [2, 2, 1] * scans
     assert sum(map(sum, calls)) == scans * found["computed_tokens"] < scans * data.lengths.sum()
+
+
+@pytest.mark.parametrize("collator", ["thd", "bshd"])
+@pytest.mark.parametrize("fault", ["halves", "crashes"])
+def test_a_packages_kernel_inside_transformers_is_proved_and_the_reference_does_not_run_it(
+    monkeypatch, collator, fault
+):
+    """transformers wraps its torch function with whichever package is installed."""
+    plain = PLAIN_SCAN
+    spoiled, routes_in_force = with_spoiled_backward(plain, fault), set()
+
+    @functools.wraps(plain)
+    def from_package(*args, **kwargs):
+        routes_in_force.add(active().scan)
+        return spoiled(*args, **kwargs)
+
+    monkeypatch.setattr(modeling_qwen3_5, GATED_DELTA_RULE, from_package)
+    monkeypatch.setattr(Candidates, "_scan", lambda _, route: None if route == "stock" else "it is missing")
+    data, engine = load(ORDERS, max_records=4), engine_on_one_rank(tiny_model("qwen3_5"), f"collator={collator}")
+    check_start(engine, data.train, data.longest)
+    [problem] = engine.execution.problems
+    assert problem.startswith("routes.scan=stock failed") and problem.endswith("Using routes.scan=torch.")
+    assert routes_in_force == {"stock"}

@@ -111,7 +111,7 @@ def _sdpa(
 def _written_out(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, options: AttentionOptions) -> Tensor:
     """For soft caps and sinks, which no fused kernel takes."""
     heads = query.shape[1]
-    scores = torch.einsum("qhd,khd->hqk", query, repeat_heads(key, heads)).float() * options.scale
+    scores = torch.einsum("qhd,khd->hqk", query.float(), repeat_heads(key, heads).float()) * options.scale
     if options.softcap is not None:
         scores = torch.tanh(scores / options.softcap) * options.softcap
     scores = scores + bias

@@ -64,7 +64,8 @@ class Differentiated:
     attend: Callable[[Tensor, Tensor, Tensor], Tensor]
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, None]:
-        return self.attend(query.detach(), key.detach(), value.detach()), None
+        with with_autograd():  # so that a compiler sees the same state in both passes
+            return self.attend(query.detach(), key.detach(), value.detach()), None
 
     def backward(
         self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor
