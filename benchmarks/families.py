@@ -96,8 +96,8 @@ def _compare(folder: Path, kind: type[PreTrainedModel], rank: int | None) -> tup
             if ".lora_B." in name:
                 parameter.normal_(std=0.05)
     check_start(engine, corpus, job.data.longest)
-    if engine.execution.problems:
-        return "UNPROVED", " ".join(engine.execution.problems)
+    if failed := [line for line in engine.execution.problems if "failed its start-up proof" in line]:
+        return "WRONG", " ".join(failed)
     [step] = engine.prefetched(epoch_steps(corpus, config.batches, 1))
     engine.model.eval()  # some families have dropout under names of their own
     engine.backward(step)
