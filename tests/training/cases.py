@@ -235,14 +235,14 @@ def with_expert_adapters(model):
 
 
 @torch.no_grad()
-def round_to_nf4(model):
-    """By bitsandbytes' usual calls: the layers' matrices, but not the routers'."""
+def round_to_nf4(model, dtype=torch.float32):
+    """By bitsandbytes' usual calls: the layers' matrices, but not the routers'. The `dtype` decides some codes."""
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     for name, weight in model.named_parameters():
         is_matrix = weight.ndim > 1 and ".layers." in name and not re.search(r"(gate|router|conv1d)\.|bias", name)
         for matrix in weight.view(-1, *weight.shape[-2:]) if is_matrix else ():
-            matrix.copy_(dequantize_4bit(*quantize_4bit(matrix, quant_type="nf4")))
+            matrix.copy_(dequantize_4bit(*quantize_4bit(matrix.to(dtype), quant_type="nf4")))
 
 
 def with_adapter(model, lora, adapted):
@@ -292,7 +292,7 @@ class Bench:
         config, data = self.prepared(name)
         model = stock_model(config.model.name_or_path)
         if config.model.quantize:
-            round_to_nf4(model)
+            round_to_nf4(model, torch.bfloat16 if config.train.precision == "bf16" else torch.float32)
         for key, parameter in model.named_parameters():
             parameter.requires_grad_(not any(f"{part}." in key for part in config.model.freeze))
         model = with_adapter(model, config.lora, adapted) if config.lora.rank else model
