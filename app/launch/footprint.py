@@ -1,7 +1,7 @@
 """A rank's memory and traffic, estimated from a model's shape. benchmarks/footprint.py compares it with real runs."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -109,7 +109,11 @@ class Footprint:
         passing = self.activations.on_device(load.tokens, load.targets, load.keys, settings)
         if load.micro_batches == 1:
             # The only backward pass frees activations as it makes gradients.
-            gradients = max(gradients - sum(passing.values()), 0)
+            freed = sum(passing.values())
+            if settings.activation_checkpointing:  # but the first layer is recomputed when nearly all gradients exist
+                one_layer = replace(settings, offload=True, recomputed_layers=None, keeps_attention=False)
+                freed -= self.activations.on_device(load.tokens, load.targets, load.keys, one_layer)["activations"]
+            gradients = max(gradients - freed, 0)
         return {
             "weights": (4 * self.trained + self._all.frozen) / shards,
             "optimizer": self._state / shards,

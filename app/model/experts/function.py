@@ -125,4 +125,5 @@ def _nf4_grouped_mm(rows: Tensor, weight: Nf4Weight, ends: Tensor, bounds: list[
         if (start := bounds[first]) < (end := bounds[last]):
             matrices = Nf4Weight(weight.codes[first:last], weight.scales[first:last], weight.shape).dequantized()
             outputs.append(_multiply(rows[start:end], matrices.mT if transpose else matrices, ends[first:last] - start))
+            del matrices  # or two groups of experts would be held while the next is dequantized
     return torch.cat(outputs)
