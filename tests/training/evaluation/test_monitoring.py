@@ -12,6 +12,7 @@ from app.checkpoint.resume import Finished
 from app.report import run as report
 from app.train import main
 from app.training import loop
+from app.training.optimizer import Updater
 from tests.helpers import chat, configure, exported, in_this_process, metrics, run, train, write_lines
 
 SETTINGS = (
@@ -97,7 +98,7 @@ def test_a_sweeper_gets_the_metric_with_the_sign_that_it_needs(tmp_path, qwen, m
 
 
 def test_the_report_is_there_during_the_run_and_has_the_datas_warnings_as_the_card_does(tmp_path, qwen, monkeypatch):
-    written, write, update, pages = threading.Event(), report.write_report, loop.update, []
+    written, write, update, pages = threading.Event(), report.write_report, Updater.step, []
 
     def noted(*arguments, **options):
         write(*arguments, **options)
@@ -109,7 +110,7 @@ def test_the_report_is_there_during_the_run_and_has_the_datas_warnings_as_the_ca
         update(*arguments)
 
     monkeypatch.setattr(report, "write_report", noted)
-    monkeypatch.setattr(loop, "update", waiting)
+    monkeypatch.setattr(Updater, "step", waiting)
     path = write_lines(tmp_path / "d.jsonl", [chat("q", "a"), chat("q", "z" * 99), chat("r", "z" * 99)])
     train(
         tmp_path,
