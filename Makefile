@@ -15,10 +15,10 @@ train: $(READY)
 	$(BIN)/python -m app.train +recipe=quickstart $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadscope -m "not long" $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m "not long" $(ARGS)
 
 test-all: $(READY)
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadscope $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -29,6 +29,10 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt trl
 	$(BIN)/python -m benchmarks.speed $(if $(DATA),--data $(DATA)) $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.images)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.objectives $(if $(DATA),--data $(DATA)))
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.losses)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.converted)
 
 # Installs nothing, so that it runs where there is no network.
 GPU_PYTHON ?= $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))

@@ -1,4 +1,4 @@
-"""Spanloom from a script or a notebook. Each function takes the overrides of its command, as a list.
+"""Run Spanloom from a script or a notebook. Each function takes the overrides of its command, as a list.
 
     from app import api
 
@@ -17,28 +17,36 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from app import compare as compare_command
 from app import evaluate as evaluate_command
 from app import export as export_command
+from app import generate as generate_command
 from app import prepare as prepare_command
 from app import preview as preview_command
 from app import train as train_command
 from app.checkpoint.ownership import is_own_export
-from app.cli.composition import compose_config
+from app.cli.composition import Completion, compose_config, resuming
 from app.config import Config
 from app.data.corpus import Corpus
 from app.data.dataset import Data
 from app.messages import UserError
+from app.report.comparison.differences import Difference
 from app.report.metrics import Line, read_metrics
 
 __all__ = [
+    "ComparisonResult",
     "DataResult",
+    "Difference",
     "EvaluationResult",
     "ExportResult",
+    "GenerationResult",
     "SplitSummary",
     "TrainResult",
     "UserError",
+    "compare",
     "evaluate",
     "export",
+    "generate",
     "prepare",
     "preview",
     "train",
@@ -47,18 +55,18 @@ __all__ = [
 
 @dataclass(frozen=True)
 class TrainResult:
-    """A folder is None if the run did not write it. A dry run writes none."""
+    """A training run returns its folders and metrics. A folder that it did not write is None, as in a dry run."""
 
     output_dir: Path | None
     model_dir: Path | None
     adapter_dir: Path | None
     best_model_dir: Path | None
     metrics: list[Line]
-    """The lines of metrics.jsonl: one for each step, and one for each evaluation."""
+    """These are the lines of metrics.jsonl: one for each step, and one for each evaluation."""
 
     @property
     def loss(self) -> float | None:
-        """Of the last step."""
+        """Return the training loss of the last step."""
         return self._last("loss")
 
     @property
@@ -73,9 +81,9 @@ class TrainResult:
 class EvaluationResult:
     output_dir: Path
     metrics: Line
-    """The line of metrics.jsonl."""
+    """An evaluation writes this one line to metrics.jsonl."""
     records: list[dict[str, Any]]
-    """The lines of records.jsonl."""
+    """Each entry is a line of records.jsonl, with one record's results."""
 
     @property
     def eval_loss(self) -> float:
@@ -89,27 +97,50 @@ class ExportResult:
 
 
 @dataclass(frozen=True)
+class GenerationResult:
+    path: Path
+    """This is generations.jsonl, which may be large."""
+    summary: dict[str, float]
+
+    @property
+    def output_dir(self) -> Path:
+        return self.path.parent
+
+    @property
+    def generations(self) -> list[dict[str, Any]]:
+        """Read the lines of generations.jsonl."""
+        return [json.loads(line) for line in self.path.read_bytes().splitlines()]
+
+
+@dataclass(frozen=True)
+class ComparisonResult:
+    page: Path
+    differences: list[Difference]
+    """There is an entry for each metric of each run after the first, which is the baseline."""
+
+
+@dataclass(frozen=True)
 class SplitSummary:
     records: int
     samples: int
     tokens: int
     supervised_tokens: int
     warnings: list[str]
-    """What was dropped or changed."""
+    """The warnings say what was dropped from the data or changed in it."""
     store_dirs: list[Path]
-    """In the token store. A stream has none."""
+    """These folders of the token store hold the split. A stream has none."""
 
 
 @dataclass(frozen=True)
 class DataResult:
     train: SplitSummary
-    """Of a stream, only its first records."""
+    """For a stream, the summary covers only the first records."""
     held_out: dict[str, SplitSummary]
-    """By name. The set of `dataset.eval_split` or `dataset.eval_path` has the empty name."""
+    """The keys are the sets' names. The set of `dataset.eval_split` or `dataset.eval_path` has the empty name."""
 
 
 def train(overrides: Sequence[str] = ()) -> TrainResult:
-    """Ctrl-C or SIGTERM saves a checkpoint and raises `SystemExit`. The same `output_dir` then resumes."""
+    """Train a model. Ctrl-C or SIGTERM saves a checkpoint and raises `SystemExit`; the same `output_dir` resumes."""
     outputs = train_command.run(_config(overrides))
     if outputs is None:
         return TrainResult(None, None, None, None, [])
@@ -118,17 +149,27 @@ def train(overrides: Sequence[str] = ()) -> TrainResult:
 
 
 def evaluate(overrides: Sequence[str] = ()) -> EvaluationResult:
-    outputs = evaluate_command.run(_config(overrides))
+    outputs = evaluate_command.run(_config(overrides, evaluate_command.complete))
     records = [json.loads(line) for line in outputs.records.read_bytes().splitlines()]
     return EvaluationResult(outputs.folder, read_metrics(outputs.metrics)[0][0], records)
 
 
 def export(overrides: Sequence[str] = ()) -> ExportResult:
-    return ExportResult(*export_command.run(_config(overrides)))
+    return ExportResult(*export_command.run(_config(overrides, export_command.complete)))
+
+
+def generate(overrides: Sequence[str] = ()) -> GenerationResult:
+    """Sample, score and keep answers. After an interruption, the same `output_dir` goes on."""
+    return GenerationResult(*generate_command.run(_config(overrides, generate_command.complete)))
+
+
+def compare(overrides: Sequence[str] = ()) -> ComparisonResult:
+    """Compare the folders in `compare.runs` with the first of them, print the differences, and write compare.html."""
+    return ComparisonResult(*compare_command.run(_config(overrides, compare_command.complete)))
 
 
 def preview(overrides: Sequence[str] = ()) -> DataResult:
-    """Prints the preview, and writes any files that `preview.dump` and `preview.html` name."""
+    """Print the preview, and write any files that `preview.dump` and `preview.html` name."""
     return _data_result(preview_command.run(_config(overrides)))
 
 
@@ -136,9 +177,9 @@ def prepare(overrides: Sequence[str] = ()) -> DataResult:
     return _data_result(prepare_command.run(_config(overrides)))
 
 
-def _config(overrides: Sequence[str]) -> Config:
-    # As Hydra names a job's folder, with a suffix for calls within one second.
-    return compose_config(overrides, time.strftime("outputs/%Y-%m-%d/%H-%M-%S-") + secrets.token_hex(2))
+def _config(overrides: Sequence[str], complete: Completion = resuming) -> Config:
+    # The folder is named as Hydra names a job's, with a suffix that tells apart calls within one second.
+    return compose_config(overrides, time.strftime("outputs/%Y-%m-%d/%H-%M-%S-") + secrets.token_hex(2), complete)
 
 
 def _data_result(data: Data) -> DataResult:

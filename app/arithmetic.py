@@ -1,4 +1,4 @@
-"""Rounding of whole numbers."""
+"""These functions round integers up."""
 
 
 def ceil_div(value: int, divisor: int) -> int:

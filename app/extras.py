@@ -1,4 +1,4 @@
-"""The optional packages that some settings need."""
+"""This module checks for the optional packages that some settings need, and quiets their imports."""
 
 import importlib.util
 
@@ -11,7 +11,7 @@ def require_extra(package: str, extra: str, setting: str) -> None:
 
 
 def quiet_optional_imports() -> None:
-    """transformers and peft import these wherever they are installed. They warn of kernels that Spanloom never uses."""
+    """Drop warnings about unused kernels from packages that transformers and peft import if they are installed."""
     drop_from_log("bitsandbytes.backends.cpu.ops", "gemm_4bit_forward")
     drop_from_log("kernels._internals.hf_hub", "kernels-community/quantization-bitsandbytes")
     drop_from_log("torchao", "Failed to load")

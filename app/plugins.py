@@ -1,4 +1,4 @@
-"""The user's own code, which `_target_` and `dataset.transform` name as FILE.py:NAME, module:NAME or module.NAME."""
+"""Load the user's code, which `_target_` and `dataset.transform` name as FILE.py:NAME, module:NAME or module.NAME."""
 
 import functools
 import hashlib
@@ -20,7 +20,7 @@ _FORMS = "Write FILE.py:NAME or module:NAME."
 
 
 def load(spec: str, key: str) -> Any:
-    """The function or class that `spec` names. `key` is the setting that holds it, for messages."""
+    """Return the function or class that `spec` names. Error messages name `key`, the setting that holds `spec`."""
     location, name = _split(spec, key)
     with _importing(spec, key):
         module = _run_file(Path(location).expanduser()) if _is_file(location) else importlib.import_module(location)
@@ -28,7 +28,7 @@ def load(spec: str, key: str) -> Any:
 
 
 def load_with_source(spec: str, key: str) -> tuple[Any, str]:
-    """As `load`, with the source code that a cache of its results must be keyed on.
+    """Return what `load` does, and the source code that a cache of its results must be keyed on.
 
     A module is run from its file again if that has changed, so the code that runs is always the code in the key.
     """
@@ -44,7 +44,7 @@ def load_with_source(spec: str, key: str) -> tuple[Any, str]:
 
 
 def accepted_settings(factory: Callable[..., Any], section: Any, names: tuple[str, ...], group: str) -> dict[str, Any]:
-    """Those of a group's own settings that `factory` has a parameter for. Any other must be at its default."""
+    """Return the settings in `names` that `factory` has a parameter for. Refuse any other that is not its default."""
     parameters, defaults = inspect.signature(factory).parameters, type(section)()
     for name in names:
         if name not in parameters and getattr(section, name) != getattr(defaults, name):
@@ -71,7 +71,7 @@ def construct(factory: Callable[..., Any], group: str, *arguments: Any, **option
 
 
 def describe_error(error: BaseException) -> str:
-    """An exception from the user's code, with the innermost line that is not in a library."""
+    """Describe an exception from the user's code, with the innermost line that is not in a library."""
     frames = traceback.extract_tb(error.__traceback__)
     libraries = (str(Path(__file__).parent), sys.prefix, sys.base_prefix, "<")
     own = [frame for frame in frames if not frame.filename.startswith(libraries)]
@@ -105,7 +105,7 @@ def _importing(spec: str, key: str) -> Iterator[None]:
 
 
 def _search_last(folder: str) -> None:
-    """Last, so that nothing there takes the place of Spanloom or of a library."""
+    """Put `folder` last on the import path, so that nothing in it shadows Spanloom or a library."""
     if folder not in sys.path:
         sys.path.append(folder)
 
@@ -119,7 +119,7 @@ def _find_module(name: str) -> tuple[Path, str]:
 
 def _run_file(path: Path, package: str = "") -> ModuleType:
     if not package:
-        _search_last(str(path.absolute().parent))  # for its neighbours
+        _search_last(str(path.absolute().parent))  # so that it can import the files beside it
     return _run_source(path.read_bytes(), str(path.absolute()), package)
 
 

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 from app.cli import command
 from app.config import Config
-from app.config.sources import DataSources
 from app.messages import say
 
 if TYPE_CHECKING:
@@ -13,12 +12,15 @@ if TYPE_CHECKING:
 
 def run(config: Config) -> "Data":
     # These import torch, which a mistake in the config need not wait for.
-    from app.launch.adapters import with_adapters_tokenizer
-    from app.launch.data import load_data
+    from app.launch.data import load_data, with_adapters_tokenizer
+    from app.objectives import build_objective
+    from app.planning.fitting import limited_for_tokenizing
     from app.report.files import write_tokens
 
-    config = with_adapters_tokenizer(config)
-    tokenizer, data = load_data(config.model, DataSources.of(config.dataset), config.objective, config.train.seed)
+    config, objective = with_adapters_tokenizer(config), build_objective(config.objective)
+    objective.check_dataset(config.dataset)
+    config, sources = limited_for_tokenizing(config)
+    tokenizer, data = load_data(config.model, sources, objective, config.train.seed)
     if config.prepare.indexed is not None:
         write_tokens(data, config.prepare.indexed, len(tokenizer))
     elif (folder := data.inspected.parts[0].store.folder) is None:

@@ -1,4 +1,4 @@
-"""Progress: a bar on a terminal, and whole lines now and then in a log file."""
+"""Progress is shown as a bar on a terminal, and as occasional whole lines in a log file."""
 
 import sys
 import time
@@ -16,15 +16,15 @@ _LOG_SECONDS = 10
 
 
 class ProgressBar:
-    """A `passing` one shows only if the work takes a while, and leaves nothing on a terminal."""
+    """A `transient` bar shows only if the work takes a while, and leaves nothing on a terminal."""
 
-    def __init__(self, title: str, total: int, done: int = 0, passing: bool = False, shown: bool = True) -> None:
+    def __init__(self, title: str, total: int, done: int = 0, transient: bool = False, shown: bool = True) -> None:
         self._title, self._total, self._done, self._first = title, total, done, done
-        self._passing, self._in_log = passing, shown and not sys.stderr.isatty()
+        self._transient, self._in_log = transient, shown and not sys.stderr.isatty()
         self._began = self._logged = time.monotonic()
-        hidden, delay = self._in_log or not shown, int(passing)
+        hidden, delay = self._in_log or not shown, int(transient)
         self._bar = tqdm(
-            desc=title, total=total, initial=done, leave=not passing, disable=hidden, bar_format=_BAR, delay=delay
+            desc=title, total=total, initial=done, leave=not transient, disable=hidden, bar_format=_BAR, delay=delay
         )
 
     def __enter__(self) -> Self:
@@ -34,7 +34,7 @@ class ProgressBar:
         self._bar.close()
 
     def restart_clock(self) -> None:
-        """Before the first `advance`: the time so far says nothing of the time that is left."""
+        """Leave the time so far out of the estimate of the time left. Call this before the first `advance`."""
         self._began = time.monotonic()
         self._bar.unpause()
 
@@ -46,7 +46,7 @@ class ProgressBar:
         if not self._in_log:
             return
         now, at_an_end = time.monotonic(), self._done in (self._first + 1, self._total)
-        if now - self._logged >= _LOG_SECONDS or (at_an_end and not self._passing):
+        if now - self._logged >= _LOG_SECONDS or (at_an_end and not self._transient):
             left = tqdm.format_interval((now - self._began) / (self._done - self._first) * (self._total - self._done))
             line = f"{self._title} {self._done}/{self._total}, {left} left"
             print(f"{line}, {status}" if status else line, file=sys.stderr, flush=True)
@@ -58,7 +58,7 @@ class ProgressBar:
             self.advance()
 
     def write(self, text: str, file: TextIO | None = None) -> None:
-        """On a line of its own, even where the output goes to the terminal through a pipe."""
+        """Print `text` on a line of its own, even where the output reaches the terminal through a pipe."""
         self._bar.clear()
         print(printable(text), file=file, flush=True)
         self._bar.refresh()

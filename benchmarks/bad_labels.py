@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from app import api
-from app.samples.generate import ITEMS, NAMES, NUMBERS, PLACES, orders
+from benchmarks.orders import ITEMS, NAMES, NUMBERS, PLACES, orders
 from benchmarks.workloads import write_records
 
 PLANTED_SHARE, WORST_SHARE = 0.02, 0.05

@@ -1,6 +1,5 @@
 """python -m benchmarks.baseline SPEC: train on Spanloom's dumped tokens with TRL, or with a plain loop."""
 
-import copy
 import itertools
 import json
 import math
@@ -10,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
 
-Spec = dict[str, Any]
-Samples = list[dict[str, list[int]]]
+from benchmarks.trl_objectives import TRL_OBJECTIVES, Row, Spec
+
+Samples = list[Row]
 
 
 class Clock(TrainerCallback):
@@ -33,11 +33,6 @@ class Clock(TrainerCallback):
         self.on_train_begin()
 
 
-def as_pair(chosen: dict[str, list[int]], rejected: dict[str, list[int]]) -> dict[str, list[int]]:
-    ids, prompt = chosen["input_ids"], chosen["labels"].count(-100)
-    return {"prompt_ids": ids[:prompt], "chosen_ids": ids[prompt:], "rejected_ids": rejected["input_ids"][prompt:]}
-
-
 def with_trl(model: Any, steps: list[Samples], spec: Spec, clock: Clock) -> list[float]:
     """TRL's steps have a fixed number of samples, so where that changes, a new trainer takes the optimizer over."""
     optimizer = torch.optim.AdamW(model.parameters(), spec["lr"], weight_decay=0, fused=True)
@@ -51,27 +46,40 @@ def with_trl(model: Any, steps: list[Samples], spec: Spec, clock: Clock) -> list
 
 
 def trl_trainer(model: Any, optimizer: torch.optim.Optimizer, steps: list[Samples], spec: Spec, clock: Clock) -> Any:
+    """The samples are tokenized and in order already. `spec["settings"]` may add to the trainer's config."""
     from datasets import Dataset
-    from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-    class InOrder(DPOTrainer if spec["paired"] else SFTTrainer):
+    name = spec.get("objective", "sft")
+    objective = TRL_OBJECTIVES[name]
+    trainer_class, config_class = objective.classes()
+
+    class InOrder(trainer_class):
         def _prepare_dataset(self, dataset: Any, *others: Any, **named: Any) -> Any:
-            return dataset if spec["paired"] else super()._prepare_dataset(dataset, *others, **named)
+            return super()._prepare_dataset(dataset, *others, **named) if name == "sft" else dataset
+
+        def tokenize_row(self, row: Row) -> Row:
+            return row
 
         def _get_train_sampler(self, *_: Any) -> Any:
             return torch.utils.data.SequentialSampler(self.train_dataset)
 
+        def _precompute_ref_logps(self, *arguments: Any) -> Any:
+            began = time.perf_counter()
+            dataset = super()._precompute_ref_logps(*arguments)
+            print(f"The reference model's log-probabilities took {time.perf_counter() - began:.2f} s.")
+            return dataset
+
     samples = list(itertools.chain(*steps))
-    rows = Dataset.from_list([*map(as_pair, samples[::2], samples[1::2])] if spec["paired"] else samples)
-    step_rows = len(rows) // len(steps)
+    step_rows = len(steps[0]) // objective.samples_in_a_row
     batch = math.gcd(spec["batch"], step_rows)
-    settings = (DPOConfig if spec["paired"] else SFTConfig)(
+    size = batch * objective.samples_in_a_row
+    rows = [row for at in range(0, len(samples), size) for row in objective.rows(samples[at : at + size])]
+    settings = config_class(
         spec["folder"],
         per_device_train_batch_size=batch,
         gradient_accumulation_steps=step_rows // batch,
         gradient_checkpointing=spec["recompute"],
         max_steps=len(steps),
-        max_length=None,
         learning_rate=spec["lr"],
         lr_scheduler_type="constant",
         bf16=spec["bf16"],
@@ -80,11 +88,13 @@ def trl_trainer(model: Any, optimizer: torch.optim.Optimizer, steps: list[Sample
         logging_steps=1,
         save_strategy="no",
         report_to="none",
+        **{"max_length": None} | objective.settings | spec.get("settings", {}),
     )
     tokenizer = AutoTokenizer.from_pretrained(spec["model"])
-    reference = {"ref_model": copy.deepcopy(model)} if spec["paired"] else {}
     parts = {"processing_class": tokenizer, "callbacks": [clock], "optimizers": (optimizer, None)}
-    return InOrder(model, args=settings, train_dataset=rows, **parts, **reference)
+    return InOrder(
+        model, args=settings, train_dataset=Dataset.from_list(rows), **parts, **objective.arguments(model, spec)
+    )
 
 
 def with_plain_loop(model: Any, steps: list[Samples], spec: Spec, clock: Clock) -> list[float]:
@@ -116,14 +126,18 @@ def with_plain_loop(model: Any, steps: list[Samples], spec: Spec, clock: Clock) 
     return losses
 
 
+def load_model(spec: Spec) -> Any:
+    kind = AutoModelForSequenceClassification if spec["objective"] == "reward" else AutoModelForCausalLM
+    return kind.from_pretrained(spec["model"], dtype=torch.float32).to("cuda" if torch.cuda.is_available() else "cpu")
+
+
 def main() -> None:
     spec = json.loads(sys.argv[1])
-    lines = map(json.loads, Path(spec["dump"]).read_text().splitlines())
-    samples = ({"input_ids": line["input_ids"], "labels": line["labels"]} for line in lines)
+    samples = map(json.loads, Path(spec["dump"]).read_text().splitlines())
     steps = [list(itertools.islice(samples, size)) for size in spec["step_sizes"]]
     torch.backends.cuda.enable_cudnn_sdp(False)  # as in Spanloom: it would make a plan for each new shape
-    model, clock = AutoModelForCausalLM.from_pretrained(spec["model"], dtype=torch.float32), Clock()
-    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    model = load_model(spec)
+    clock = Clock()
     losses = (with_trl if spec["trl"] else with_plain_loop)(model, steps, spec, clock)
     gpu = {"peak_gpu_bytes": torch.cuda.max_memory_allocated()} if torch.cuda.is_available() else {}
     results = zip(losses, clock.seconds, strict=True)

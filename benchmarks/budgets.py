@@ -3,21 +3,19 @@
 import argparse
 import random
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
 
 import torch
 
 from app.cli.composition import compose_config
-from app.config.execution import Execution
 from app.config.resolved import resolve
-from app.launch.devices import find_device, planned_hardware
-from app.launch.footprint import Footprint, RankLoad
 from app.launch.job import prepare_job
-from app.launch.planner import make_plan
 from app.messages import silenced
-from app.model.build import model_shape
+from app.planning.devices import find_device, planned_hardware
+from app.planning.footprint import Footprint, RankLoad
+from app.planning.planner import make_plan
 from benchmarks.models import SHAPES, config_of, word_tokenizer
 from benchmarks.trace.recorder import Recorder
 from benchmarks.trace.step import record_step
@@ -67,18 +65,14 @@ def row(budget: Budget, folder: Path, **sizes_changed: int) -> list[str]:
     given = compose_config([*settings.split(), *budget.settings()], str(folder))
     job = prepare_job(resolve(given, planned_hardware(given)))
     plan = make_plan(job, find_device(given.train, 1), job.config.batches, 1)
-    assert plan.need is not None, plan.warnings
     memory = plan.execution.memory
-    config, model = (
-        job.config.with_execution(Execution(memory, compile=False)),
-        model_shape(job.config.model, job.tokens),
-    )
-    footprint, recorder = Footprint(model, config, "cuda"), Recorder()
+    job = replace(job, execution=replace(plan.execution, cheaper=()))
+    footprint, recorder = Footprint(job, "cuda"), Recorder()
     with (
         mock.patch("app.model.experts.function.row_bounds", even_bounds),
         mock.patch("app.training.adam8bit.AdamW8bit._update", lambda *_: None),  # compiled, it works in place
     ):
-        work = record_step(model, config, job.data.inspected, recorder)
+        work = record_step(job, recorder)
     parts = footprint.memory(RankLoad.of(work.passes), memory)
     chosen = {"checkpointing": memory.activation_checkpointing, "offloading": memory.offload, "tiling": memory.tiled}
     sizes = (plan.need, sum(parts.values()), recorder.peak_bytes + parts["runtime"])

@@ -10,7 +10,7 @@ from app.conformance.cases import TOOLS
 from app.conformance.check import build_oracle, published_facts
 from app.data.chat.replies import ReplyReader
 from app.data.chat.template import load_template, template_text
-from app.data.record import BadRecord
+from app.data.record import BadRecord, Message, ToolCall
 from app.data.row_tokenizer import RowTokenizer
 from app.messages import UserError
 
@@ -36,7 +36,9 @@ def outcome(path: Path, facts: dict[str, Any]) -> str:
             reader = ReplyReader(oracle.tokenizer, config, sorted(result.stop_ids))
             if reader.calls is None:
                 return "refused"
-            return "read" if reader.tool_calls(written) == [("weather", ARGUMENTS)] else "not read exactly"
+            message = Message("assistant", tool_calls=(ToolCall("weather", ARGUMENTS, call["id"]),))
+            calls = reader.read(*reader.written(message, tuple(TOOLS))).calls
+            return "read" if calls == [ToolCall("weather", ARGUMENTS)] else "not read exactly"
     return "writes no call"
 
 

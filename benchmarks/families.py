@@ -17,6 +17,7 @@ import sys
 import tempfile
 import traceback
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import peft
@@ -34,12 +35,11 @@ from app.checkpoint.values import LiveValues
 from app.config import CollatorConfig, Config, DatasetConfig, LoraConfig, ModelConfig
 from app.config.resolved import resolve
 from app.data.corpus import Corpus
-from app.launch.decision import plan_execution
-from app.launch.devices import find_device
-from app.launch.fitting import fitted
 from app.launch.job import prepare_job
 from app.messages import UserError, first_line
 from app.parallel.mesh import Mesh
+from app.planning.decision import plan_execution
+from app.planning.devices import find_device
 from app.training.build import build_engine
 from app.training.checks import check_start
 from benchmarks.models import word_tokenizer
@@ -88,22 +88,22 @@ def _compare(folder: Path, kind: type[PreTrainedModel], rank: int | None) -> tup
     given = Config(
         model=ModelConfig(str(base)), lora=LoraConfig(rank), dataset=dataset, collator=CollatorConfig(fallback=True)
     )
-    job = prepare_job(resolve(fitted(given)))
-    config = job.config.with_execution(plan_execution(job, find_device(given.train, 1), job.config.batches, 1))
-    engine, corpus = build_engine(config, Mesh(torch.device("cpu")), job.data.pad_id, job.tokens), job.data.inspected
+    job = prepare_job(resolve(given))
+    job = replace(job, execution=plan_execution(job, find_device(given.train, 1), job.config.batches, 1))
+    engine, corpus = build_engine(job, Mesh(torch.device("cpu")), job.data.pad_id), job.data.inspected
     with torch.no_grad():
         for name, parameter in engine.model.named_parameters():
             if ".lora_B." in name:
                 parameter.normal_(std=0.05)
-    check_start(engine, corpus, job.data.longest)
+    check_start(engine, job.data)
     if failed := [line for line in engine.execution.problems if "failed its start-up proof" in line]:
         return "WRONG", " ".join(failed)
-    [step] = engine.prefetched(epoch_steps(corpus, config.batches, 1))
+    [step] = engine.prefetched(epoch_steps(corpus, job.config.batches, 1))
     engine.model.eval()  # some families have dropout under names of their own
     engine.backward(step)
     found = {name: p.grad for name, p in engine.model.named_parameters() if p.grad is not None}
 
-    exporter = Exporter(LiveValues(engine.model), config.model, job.tokenizer, [], job.tokens)
+    exporter = Exporter(LiveValues(engine.model), job.model, 0, job.tokenizer, [], job.tokens)
     out.mkdir()
     exporter.whole(out) if rank is None else exporter.adapter(out)
     stock = kind.from_pretrained(base, attn_implementation="eager")

@@ -1,14 +1,15 @@
 """python -m benchmarks.layouts: the dry run's estimates for large layouts, as the manual's table has them."""
 
+import functools
 from dataclasses import replace
 
 from app.config import Config, LoraConfig, ModelConfig, Quantize
 from app.config.execution import MemorySettings
 from app.config.resolved import ModelSpec, resolve
 from app.config.topology import Topology
-from app.launch.footprint import Footprint, RankLoad
-from app.model.build import model_shape
-from app.model.vocabulary import NewTokens
+from app.model.description import ModelDescription
+from app.planning.footprint import Footprint, RankLoad
+from app.training.job import Setup
 from benchmarks.models import SHAPES, config_of
 
 GPUS_PER_NODE = 8
@@ -43,6 +44,13 @@ def one_document(tokens: int, cp: int) -> RankLoad:
     return RankLoad(1, own, own, keys=tokens * (cp > 1), sent=3 * own * (cp - 1) // 4, all_tokens=own)
 
 
+@functools.cache
+def described(name: str) -> ModelDescription:
+    description = ModelDescription(ModelConfig(name))
+    description.config, description.commit = config_of(SHAPES[name]), None
+    return description
+
+
 def table() -> list[str]:
     lines = ["| Model | Tokens | GPUs | CP | Settings | GiB a GPU | GiB sent a GPU and step |", "|---" * 7 + "|"]
     for name, tokens, gpus, cp, settings in ROWS:
@@ -52,8 +60,8 @@ def table() -> list[str]:
         topology = Topology(
             gpus // cp, cp, max(gpus // GPUS_PER_NODE, 1), shards, ep=GPUS_PER_NODE if "EP" in settings else 1
         )
-        config = replace(resolve(Config()), model=spec, topology=topology)
-        footprint = Footprint(model_shape(spec, NewTokens(), config_of(SHAPES[name])), config, "cuda")
+        setup = Setup.of(replace(resolve(Config()), model=spec, topology=topology))
+        footprint = Footprint(replace(setup, model=described(name)), "cuda")
         load, recompute = one_document(tokens, cp), "recompute" in settings
         estimates = footprint.memory(load, MemorySettings(tokens, recompute)), footprint.traffic(load, recompute)
         sizes = (f"{sum(parts.values()) / 2**30:.0f}" for parts in estimates)

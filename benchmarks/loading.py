@@ -28,7 +28,8 @@ from app.model.vocabulary import NewTokens
 from app.parallel.mesh import Mesh
 from app.training.build import build_engine
 from app.training.engine import Engine
-from app.training.optimizer import build_optimizer, update
+from app.training.job import Setup
+from app.training.optimizer import build_optimizer
 from app.training.rank import run_rank
 from benchmarks.models import SHAPES, save_model
 from benchmarks.workloads import chat, words, write_records
@@ -44,10 +45,10 @@ def measure(job: tuple[ResolvedConfig, Path]) -> None:
     config, folder = job
     mesh = Mesh.join(config.topology)
     figures = {"Before loading": peak_mib()}
-    engine = build_engine(config, mesh, 0, NewTokens())
+    engine = build_engine(Setup.of(config), mesh, 0)
     figures["Loaded"] = peak_mib()
     tokenizer = AutoTokenizer.from_pretrained(config.model.base.name_or_path)
-    Exporter(LiveValues(engine.model), config.model, tokenizer, [], NewTokens()).whole(
+    Exporter(LiveValues(engine.model), engine.setup.model, 0, tokenizer, [], NewTokens()).whole(
         Path(tempfile.mkdtemp(dir=folder)) if mesh.is_main else None
     )
     figures["Exported"] = peak_mib()
@@ -64,7 +65,7 @@ def pauses(engine: Engine, config: ResolvedConfig, outputs: Outputs) -> dict[str
     optimizer = build_optimizer(model, config.optimizer)
     state = TrainState(model, optimizer, engine.mesh)
     sum(parameter.sum() for parameter in model.parameters()).backward()
-    update(optimizer, 0)
+    optimizer.step()
     outputs.metrics.touch()
     run = Run("", 4, config.batches, RunFingerprint({}, {}, "", {}, "", "", {}))
     start, seconds = StartState(outputs, run, Progress(), engine.execution), {}

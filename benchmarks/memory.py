@@ -17,10 +17,11 @@ from app.config.topology import Topology
 from app.data.sample import Sample
 from app.launch.launcher import launch
 from app.model.build import PendingModel
-from app.model.head import ChunkedHead
+from app.model.heads import ChunkedHead
 from app.parallel.mesh import Mesh
 from app.training.build import engine_for
 from app.training.engine import RankStep
+from app.training.job import Setup
 from app.training.rank import run_rank
 from benchmarks.runs import SMOLLM2, Trial
 from benchmarks.workloads import WORDS, Workload, chat, dataset_settings
@@ -49,7 +50,7 @@ def long_document(job: tuple[int, str, Path]) -> None:
     cp, family, folder = job
     mesh = Mesh.join(Topology(cp=cp))
     model = _small_model(family)
-    engine = engine_for(PendingModel(model), resolve(Config()), mesh, pad_id=0)
+    engine = engine_for(PendingModel(model), Setup.of(resolve(Config())), mesh, pad_id=0)
     sample = Sample(np.arange(DOCUMENT, dtype=np.int32) % 512, np.arange(DOCUMENT) > 0)
     batch = engine.batcher.shard(engine.batcher.collate([sample], share_prefixes=False), mesh.cp_rank)
     work = RankStep(None, [[batch]], [DOCUMENT], DOCUMENT, DOCUMENT, engine.batcher.config.budget)
@@ -59,7 +60,7 @@ def long_document(job: tuple[int, str, Path]) -> None:
 def many_branches(shared: bool) -> int:
     """The peak of one micro-batch. Without sharing, it has as many samples as give about the same computed tokens."""
     model = _small_model("llama")
-    engine = engine_for(PendingModel(model), resolve(Config()), Mesh(torch.device("cpu")), pad_id=0)
+    engine = engine_for(PendingModel(model), Setup.of(resolve(Config())), Mesh(torch.device("cpu")), pad_id=0)
     rows = [np.array([0] * PREFIX + [number + 1] * 3, dtype=np.int32) for number in range(BRANCHES if shared else 2)]
     samples = [Sample(ids, np.arange(len(ids)) >= PREFIX) for ids in rows]
     batch = engine.batcher.shard(engine.batcher.collate(samples, share_prefixes=shared), 0)

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
     AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
@@ -71,5 +72,27 @@ def save_hybrid(folder: Path, tokenizer_of: str) -> str:
     torch.manual_seed(0)
     config = config_of({"model_type": "qwen3_5_text"} | attention | linear | sizes)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def save_student(folder: Path, teacher: str) -> str:
+    """Save a student that has every third layer of the teacher."""
+    model = AutoModelForCausalLM.from_pretrained(teacher)
+    model.model.layers = model.model.layers[::3]
+    model.config.num_hidden_layers = len(model.model.layers)
+    if getattr(model.config, "layer_types", None):
+        model.config.layer_types = model.config.layer_types[::3]
+    model.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(teacher).save_pretrained(folder)
+    return str(folder)
+
+
+def save_reward_model(folder: Path, base: str) -> str:
+    """Save the base with a new head for one score, so that two trainers can start from the same head."""
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    torch.manual_seed(0)
+    model = AutoModelForSequenceClassification.from_pretrained(base, num_labels=1, pad_token_id=tokenizer.pad_token_id)
+    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)

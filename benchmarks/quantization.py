@@ -10,10 +10,10 @@ from app.cli.composition import compose_config
 from app.config.resolved import ResolvedConfig, resolve
 from app.launch.launcher import launch
 from app.model.traits import ModelTraits
-from app.model.vocabulary import NewTokens
 from app.parallel.mesh import Mesh
 from app.training.build import build_engine
-from app.training.optimizer import build_optimizer, update
+from app.training.job import Setup
+from app.training.optimizer import build_optimizer
 from app.training.rank import run_rank
 from benchmarks.loading import peak_mib
 from benchmarks.models import SHAPES, save_model
@@ -24,7 +24,7 @@ CASES = ["lora.rank=16", "lora.rank=16 model.quantize=nf4", "optimizer=adamw", "
 def measure(job: tuple[str, ResolvedConfig]) -> None:
     case, config = job
     before = peak_mib()
-    model = build_engine(config, Mesh(torch.device("cpu")), 0, NewTokens()).model
+    model = build_engine(Setup.of(config), Mesh(torch.device("cpu")), 0).model
     if config.model.lora is not None:
         layers = (parameter for layer in ModelTraits(model).decoder_layers for parameter in layer.parameters())
         held = sum(parameter.nbytes for parameter in layers if not parameter.requires_grad) / 2**20
@@ -35,7 +35,7 @@ def measure(job: tuple[str, ResolvedConfig]) -> None:
     optimizer = build_optimizer(model, config.optimizer)
     for parameter in model.parameters():
         parameter.grad = torch.randn_like(parameter)
-    update(optimizer, 1e-5)
+    optimizer.step()
     held = sum(value.nbytes for state in optimizer.state.values() for value in state.values()) / 2**20
     print(f"{case}: the state of {model.num_parameters():,} parameters takes {held:,.0f} MiB")
 

@@ -46,16 +46,23 @@ class Trial:
     """One model and one workload. Spanloom chooses its own micro-batches. `steps` leaves out the warm-up step."""
 
     def __init__(
-        self, folder: Path, model: str, workload: Workload, dataset: dict[str, Any], bf16: bool = False
+        self,
+        folder: Path,
+        model: str,
+        workload: Workload,
+        dataset: dict[str, Any],
+        bf16: bool = False,
+        teacher: str | None = None,
     ) -> None:
         self.folder, self.model, self.workload, self.bf16 = folder, model, workload, bf16
-        self.lr = DPO_LR if workload.paired else LR
+        self.teacher = teacher
+        self.lr = LR if workload.kind == "chat" else DPO_LR
         config = {
             "defaults": ["schema", "_self_"],
             "hydra": {"run": {"dir": str(folder)}, "output_subdir": None},
             "model": {"name_or_path": model},
             "dataset": dataset,
-            "objective": {"name": "dpo" if workload.paired else "sft"},
+            "objective": {"name": workload.objective, "options": {"teacher": teacher} if teacher else {}},
             "optimizer": {"lr": self.lr, "schedule": "constant", "warmup_steps": 0},
             "parallel": {"dp": 1},
             "checkpoint": {"every": None},
@@ -76,18 +83,13 @@ class Trial:
         self.steps, self._step_sizes = steps[1:], [len(step) for step in steps]
 
     def spanloom(self, steps: int, *overrides: str) -> Result:
-        """DPO's reference pass comes before step 1. Its time is added to the steps', by their tokens."""
         out = tempfile.mkdtemp(dir=self.folder)
         for cached in self.folder.glob("cache/reference-*"):
             cached.unlink()
         result = self._measure(
             ["app.train", *self._config, f"output_dir={out}", f"train.max_steps={steps + 1}", *overrides], out
         )
-        if not self.workload.paired:
-            return result
-        [before] = re.findall(r"log-probabilities took ([\d.]+) s", (self.folder / "log").read_text())
-        per_token = float(before) / sum(map(self.tokens, range(steps)))
-        return replace(result, seconds=[s + per_token * self.tokens(at) for at, s in enumerate(result.seconds)])
+        return self._with_reference_pass(result) if self.workload.objective in ("dpo", "kto") else result
 
     def baseline(
         self,
@@ -107,8 +109,18 @@ class Trial:
             "trl": trl,
         }
         spec |= {"step_sizes": self._step_sizes[: steps + 1], "batch": batch, "recompute": recompute}
-        spec["paired"] = self.workload.paired
-        return self._measure(["benchmarks.baseline", json.dumps(spec)], out, environment)
+        spec |= {"objective": self.workload.objective, "teacher": self.teacher}
+        is_kto = self.workload.objective == "kto"
+        if is_kto:  # both trainers cut a mismatched prompt and answer at this length
+            spec["settings"] = {"max_length": self.workload.max_length}
+        result = self._measure(["benchmarks.baseline", json.dumps(spec)], out, environment)
+        return self._with_reference_pass(result) if is_kto else result
+
+    def _with_reference_pass(self, result: Result) -> Result:
+        """The last run's reference pass came before step 1. Its time is added to the steps', by their tokens."""
+        [before] = re.findall(r"log-probabilities took ([\d.]+) s", (self.folder / "log").read_text())
+        per_token = float(before) / sum(map(self.tokens, range(len(result.seconds))))
+        return replace(result, seconds=[s + per_token * self.tokens(at) for at, s in enumerate(result.seconds)])
 
     def tokens(self, step: int) -> int:
         return sum(len(sample["input_ids"]) for sample in self.steps[step])

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from app.config.routes import Routes
+from app.config.execution import Routes
 from app.launch.launcher import CPU_ALLOCATOR
 from app.model.kernels.matmul import has_native_bf16, prefers_onednn, product
 from app.model.kernels.switch import using
@@ -39,6 +39,17 @@ def spread(values: list[float], digits: int) -> str:
     return f"{middle} ({min(values):.{digits}f}-{max(values):.{digits}f})" if len(values) > 1 else middle
 
 
+def print_table(trial: Trial, results: dict[str, Result], same_loss: Result) -> None:
+    """Compare each speed with that of TRL's fastest run, and each loss with that of the run `same_loss`."""
+    fastest = results["TRL, fastest"]
+    print("| Trainer | Steps | Tokens/s | Speed / TRL's fastest | Peak GiB | Loss gap |\n|---|---|---|---|---|---|")
+    for name, result in results.items():
+        rates = [trial.tokens(step) / seconds for step, seconds in enumerate(result.seconds)]
+        ratios = [theirs / seconds for theirs, seconds in zip(fastest.seconds, result.seconds, strict=False)]
+        figures = [len(rates), spread(rates, 0), spread(ratios, 2), f"{result.peak_bytes / 2**30:.1f}"]
+        print(f"| {name} | {' | '.join(map(str, figures))} | {loss_gap(result, same_loss):.0e} |", flush=True)
+
+
 def compare(trial: Trial, steps: int, side_steps: int, compiled: bool) -> float:
     """Print a workload's table. Returns the largest gap between the losses.
 
@@ -58,12 +69,7 @@ def compare(trial: Trial, steps: int, side_steps: int, compiled: bool) -> float:
         results["TRL, defaults"] = trial.baseline(side_steps, batch=min(trial.workload.records, 8), recompute=True)
 
     fastest = results["TRL, fastest"]
-    print("| Trainer | Steps | Tokens/s | Speed / TRL's fastest | Peak GiB | Loss gap |\n|---|---|---|---|---|---|")
-    for name, result in results.items():
-        rates = [trial.tokens(step) / seconds for step, seconds in enumerate(result.seconds)]
-        ratios = [theirs / seconds for theirs, seconds in zip(fastest.seconds, result.seconds, strict=False)]
-        figures = [len(rates), spread(rates, 0), spread(ratios, 2), f"{result.peak_bytes / 2**30:.1f}"]
-        print(f"| {name} | {' | '.join(map(str, figures))} | {loss_gap(result, fastest):.0e} |")
+    print_table(trial, results, fastest)
     for name in {"Spanloom", "Spanloom, compiled"} & set(() if trial.workload.hybrid else results):
         shares = [100 * trial.needed_flops(step) / s / rate for step, s in enumerate(results[name].seconds)]
         print(f"{name}: the needed arithmetic at {spread(shares, 0)}% of {rate / 1e9:.0f} GFLOP/s.", flush=True)

@@ -3,7 +3,7 @@
 import json
 import random
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -53,8 +53,16 @@ def preference(rng: random.Random, sizes: tuple[int, int, int] = (230, 160, 220)
     return {"prompt": chat(prompt)["messages"], "chosen": chosen, "rejected": rejected}
 
 
+def labelled(record: Record, rng: random.Random) -> Record:
+    return record | {"label": rng.random() < 0.5}
+
+
 def full_row(rng: random.Random) -> Record:
     return chat(words(rng, 8, 0), words(rng, 4050, 0))
+
+
+def dataset_kind(objective: str) -> str:
+    return {"sft": "chat", "distill": "chat", "kto": "feedback"}.get(objective, "preference")
 
 
 @dataclass(frozen=True)
@@ -66,11 +74,19 @@ class Workload:
     file: str = ""
     template: str = ""
     settings: dict[str, Any] = field(default_factory=dict)
-    paired: bool = False
+    objective: str = "sft"
     sample_per_answer: bool = False
     """Whether the template renders the last answer differently from earlier ones."""
     hybrid: bool = False
     """Whether it runs on a model of Qwen3.5's shape, in place of the benchmark's own."""
+
+    @property
+    def kind(self) -> str:
+        return dataset_kind(self.objective)
+
+    @property
+    def paired(self) -> bool:
+        return self.kind == "preference"
 
 
 _QUESTIONS = {"kind": "prompt_completion", "as_chat": True, "columns": {"prompt": "question", "completion": "answer"}}
@@ -96,7 +112,12 @@ WORKLOADS = {
         settings={"columns": {"messages": "traj"}},
         sample_per_answer=True,
     ),
-    "dpo": Workload(4, preference, file="orca_dpo_openai_validation.jsonl", paired=True),
+    "dpo": Workload(4, preference, file="orca_dpo_openai_validation.jsonl", objective="dpo"),
+}
+OBJECTIVE_WORKLOADS = {
+    "distill": replace(WORKLOADS["gsm8k"], objective="distill"),
+    "kto": Workload(4, lambda rng: labelled(long_tailed_chat(rng), rng), 1024, "kto_en_demo.json", objective="kto"),
+    "reward": replace(WORKLOADS["dpo"], objective="reward"),
 }
 # Generated. All but one have Spanloom's default of 16 records in a step.
 GPU_WORKLOADS = {
@@ -124,7 +145,8 @@ def dataset_settings(
     rng, count = random.Random(0), 2 * steps * workload.records  # some may be too long
 
     def tiny(rng: random.Random) -> Record:
-        return preference(rng, (4, 8, 8)) if workload.paired else chat(words(rng, 4), words(rng, 8))
+        record = preference(rng, (4, 8, 8)) if workload.paired else chat(words(rng, 4), words(rng, 8))
+        return labelled(record, rng) if workload.kind == "feedback" else record
 
     first = tiny if tiny_warm_up else workload.look_alike
     warm_up = write_records(folder / "warm.jsonl", (first(rng) for _ in range(workload.records)))
@@ -139,7 +161,7 @@ def dataset_settings(
             template = str(templates / workload.template)
     blend = {"warm_up": {"path": str(warm_up)}, "own": own}
     return {
-        "kind": "preference" if workload.paired else "chat",
+        "kind": workload.kind,
         "blend": blend,
         "chat_template": template,
         "max_length": workload.max_length,

@@ -18,19 +18,22 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from app import api
 from app.batching.sampler import epoch_steps
-from app.cli.composition import compose_config
+from app.cli import composition
 from app.config import DatasetConfig
 from app.config.resolved import resolve
 from app.config.sources import DataSources
 from app.data.prepare import prepare_data
+from app.launch import launcher
 from app.launch.run import run_job
 from app.model.build import PendingModel, shaped
 from app.model.vocabulary import NewTokens
 from app.parallel.mesh import Mesh
 from app.training.build import engine_for
+from app.training.job import Setup
 from app.training.loop import Trainer
 from app.training.scoring import score
 from benchmarks import tiny
+from tests.processes import fork_ranks, run_modules
 
 ROOT = Path(__file__).parents[1]
 TEMPLATES = ROOT / "tests" / "templates"
@@ -260,7 +263,7 @@ def load(path, tokenizer=None, **settings):
 
 
 def configure(*overrides):
-    return compose_config([*map(str, overrides)], default_output_dir="unused")
+    return composition.compose_config([*map(str, overrides)], default_output_dir="unused")
 
 
 def resolved(*overrides):
@@ -270,9 +273,8 @@ def resolved(*overrides):
 def engine_on_one_rank(model, *overrides, pad_id=0):
     config, mesh = resolved(*overrides), Mesh(torch.device("cpu"))
     weights = [(name, tensor.clone()) for name, tensor in model.state_dict().items() if config.model.base.quantize]
-    return engine_for(
-        shaped(PendingModel(model, weights), config.model, NewTokens(), mesh.device), config, mesh, pad_id
-    )
+    pending = shaped(PendingModel(model, weights), config.model, NewTokens(), mesh.device)
+    return engine_for(pending, Setup.of(config), mesh, pad_id)
 
 
 def train(out, *overrides):
@@ -323,9 +325,11 @@ def environment(**changes):
 
 def run(name, *arguments, cwd, fails=False, **variables):
     """Run a command as a user would. A failure must be a message, not a traceback."""
-    result = subprocess.run(
-        command(name, *arguments), cwd=cwd, env=environment(**variables), capture_output=True, text=True, timeout=500
-    )
+    if launcher._run_apart is fork_ranks and not variables:
+        result = run_modules(f"app.{name}", list(map(str, arguments)), [environment()], Path(cwd).absolute())
+    else:
+        options = {"cwd": cwd, "env": environment(**variables), "capture_output": True, "text": True, "timeout": 500}
+        result = subprocess.run(command(name, *arguments), **options)
     assert (result.returncode != 0) == fails, result.stdout + result.stderr
     assert "Traceback" not in result.stderr, result.stderr
     return result

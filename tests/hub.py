@@ -1,4 +1,4 @@
-"""A stand-in for the hub on the loopback interface, with one data set that has commits."""
+"""A stand-in for the hub on the loopback interface, with repositories that have commits."""
 
 import hashlib
 import json
@@ -14,21 +14,25 @@ NAME = "someone/notes"
 class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.url, self.commits = f"http://127.0.0.1:{self.server_port}", {}
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repositories = {}
 
-    def commit(self, files):
+    def commit(self, files, repository=f"datasets/{NAME}"):
+        """Make these files, as text or bytes, the repository's main branch. A model's is named by its id alone."""
+        contents = {name: own.encode() if isinstance(own, str) else own for name, own in files.items()}
         sha = hashlib.sha1(repr(files).encode()).hexdigest()
-        self.commits[sha] = {name: text.encode() for name, text in files.items()}
+        self.repositories.setdefault(repository, {})[sha] = contents
         return sha
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
-        match = re.fullmatch(rf"(?:/api)?/datasets/{NAME}(?:/([\w-]+)/(\w+)/?(.*))?", path)
-        action, revision, name = match.groups() if match else (None, "none", None)
-        sha = list(self.server.commits)[-1] if revision in (None, "main") else revision
-        files = self.server.commits.get(sha)
+        match = re.fullmatch(r"(?:/api(?:/models)?)?/((?:datasets/)?[\w-]+/[\w-]+)(?:/([\w-]+)/(\w+)/?(.*))?", path)
+        repository, action, revision, name = match.groups() if match else (None,) * 4
+        commits = self.server.repositories.get(repository, {})
+        sha = next(reversed(commits), "none") if revision in (None, "main") else revision
+        files = commits.get(sha)
         if files is None or (action in ("resolve", "tree") and name and name not in files):
             return self._send(b"", 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": sha})
         entries = [
@@ -43,7 +47,11 @@ class _Handler(BaseHTTPRequestHandler):
         if action == "paths-info":
             asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
             entries = [entry for entry in entries if entry["path"] in asked]
-        info = {"id": NAME, "sha": sha, "siblings": [{"rfilename": own} for own in files]}
+        info = {
+            "id": repository.removeprefix("datasets/"),
+            "sha": sha,
+            "siblings": [{"rfilename": own} for own in files],
+        }
         return self._send(json.dumps(entries if action in ("tree", "paths-info") else info).encode(), 200, {})
 
     do_HEAD = do_POST = do_GET
@@ -73,6 +81,8 @@ def serving(monkeypatch):
             constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
         )
         monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", hub.url)
+        # transformers keeps one client, with the endpoint that it was made with.
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
         monkeypatch.setattr(datasets.config, "HF_ENDPOINT", hub.url)
         monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
         go_offline(monkeypatch, False)

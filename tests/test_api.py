@@ -12,6 +12,7 @@ from app import api
 from tests.helpers import ORDERS, ROOT, environment, metrics, read_lines, write_lines
 
 
+@pytest.mark.long
 def test_train_can_be_called_twice_and_from_any_thread(tmp_path, monkeypatch, qwen):
     monkeypatch.chdir(tmp_path)
     settings = [f"model.name_or_path={qwen}", "train.max_steps=2", "train.show_answers=0"]
@@ -39,6 +40,7 @@ def test_train_can_be_called_twice_and_from_any_thread(tmp_path, monkeypatch, qw
         (["train.epochs"], "train.epochs"),
     ],
 )
+@pytest.mark.no_shortcuts
 def test_a_mistake_raises(overrides, message):
     with pytest.raises(api.UserError, match=message):
         api.train(overrides)

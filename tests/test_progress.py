@@ -12,7 +12,7 @@ def test_a_log_gets_whole_lines_and_no_control_characters(capsys, monkeypatch):
             bar.advance(f"loss {number}")
             bar.write("eval_loss/\x1b[2Jx")
     monkeypatch.setattr(progress, "_LOG_SECONDS", 0)
-    assert list(ProgressBar("Tokenizing", 1, passing=True).over("a")) == ["a"]
+    assert list(ProgressBar("Tokenizing", 1, transient=True).over("a")) == ["a"]
     said = capsys.readouterr()
     assert said.err == "step 1/3, 00:00 left, loss 0\nstep 3/3, 00:00 left, loss 2\nTokenizing 1/1, 00:00 left\n"
     assert said.out == "eval_loss/\\x1b[2Jx\n" * 3

@@ -7,6 +7,7 @@ import torch
 from omegaconf import OmegaConf
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
+from app import api
 from app.cli.composition import to_config
 from tests.helpers import ORDERS, TEMPLATES, load, metrics, pairs, reference_loss, run, template, tiny_tokenizer
 
@@ -14,6 +15,7 @@ STEP_KEYS = {"step", "epoch", "loss", "grad_norm", "lr", "records", "tokens", "s
 STEP_KEYS |= {"computed_tokens", "seconds"}
 
 
+@pytest.mark.no_shortcuts
 def test_the_main_recipe_trains_a_tiny_qwen3(tmp_path, qwen):
     result = run("train", "+recipe=qwen_thd", f"model.name_or_path={qwen}", "train.max_steps=3", cwd=tmp_path)
     [folder] = tmp_path.glob("outputs/*/*")
@@ -26,10 +28,9 @@ def test_the_main_recipe_trains_a_tiny_qwen3(tmp_path, qwen):
     assert "Before:" in result.stdout and "After:" in result.stdout and "tokens/s" in result.stderr
     assert to_config(OmegaConf.load(folder / "config.yaml")).train.max_steps == 3
 
-    again = run(
-        "train", f"model.name_or_path={qwen}", f"output_dir={folder}", "train.max_steps=3", cwd=tmp_path, fails=True
-    )
-    assert "holds a finished run" in again.stderr and metrics(folder)[0] == steps
+    with pytest.raises(api.UserError, match="holds a finished run"):
+        api.train([f"model.name_or_path={qwen}", f"output_dir={folder}", "train.max_steps=3"])
+    assert metrics(folder)[0] == steps
 
 
 @pytest.mark.long
@@ -48,6 +49,7 @@ def test_the_main_recipe_trains_smollm2(tmp_path, smollm2):
         "+recipe=qwen_cp collator=packed collator.max_tokens=256",
     ],
 )
+@pytest.mark.long
 def test_a_whole_run_matches_a_plain_loop(tmp_path, qwen, layout):
     """Two epochs, each with a short last step; clipping, decay, a schedule, two held-out sets and the export."""
     settings = f"""model.name_or_path={qwen} output_dir=out dataset=chat dataset.path={ORDERS} dataset.max_records=9

@@ -1,1 +1,1 @@
-"""From samples to steps and micro-batches. Pure functions: lengths and ids in, indices out."""
+"""This package groups samples into steps and micro-batches, by pure functions from lengths and ids to indices."""

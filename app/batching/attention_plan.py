@@ -1,4 +1,4 @@
-"""Which keys each of a rank's queries sees, and which keys the ranks of a CP group send each other."""
+"""An attention plan says which keys each of a rank's queries sees, and which keys CP ranks send each other."""
 
 import functools
 import itertools
@@ -20,7 +20,7 @@ _GATHERED_KEYS = 2**14
 
 @dataclass(frozen=True)
 class Exchange:
-    """The keys and values that this rank sends to each rank of its CP group, and how many it gets from each."""
+    """An exchange lists the keys and values that this rank sends to each CP rank, and how many it gets from each."""
 
     send_index: Tensor
     send_counts: tuple[int, ...]
@@ -29,7 +29,7 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Segment:
-    """A run of queries and the ordered keys that they see.
+    """A segment is a run of queries, with the ordered keys that they see.
 
     The last query sees all of the keys, the one before sees one fewer, and so on. In a bidirectional span,
     every query sees them all.
@@ -37,18 +37,18 @@ class Segment:
 
     queries: slice
     keys: Tensor
-    """Indices into the rank's own tokens followed by those that it receives."""
+    """The indices count through the rank's own tokens, and then through the tokens that it receives."""
     ahead: int | None
-    """In a span, how many of the keys come after the last query. None for a causal segment."""
+    """In a bidirectional span, this many keys come after the last query. A causal segment has None."""
 
 
 @dataclass(frozen=True)
 class Call:
-    """Segments of one kind, for one call of a variable-length kernel."""
+    """One call of a variable-length kernel takes several segments, which are all causal or all bidirectional."""
 
     queries: Tensor | slice
     key_runs: tuple[slice, ...]
-    """Of the plan's `key_index`."""
+    """The call's keys are these slices of the plan's `key_index`."""
     query_count: int
     cu_queries: Tensor
     cu_keys: Tensor
@@ -63,7 +63,7 @@ class Call:
 
 @dataclass(frozen=True)
 class AttentionPlan:
-    """Segments that tile the rank's flattened tokens, one at a time and grouped into calls.
+    """A plan tiles the rank's flattened tokens with segments, and offers them both singly and grouped into calls.
 
     Samples `a b c` and `a b d` are laid out as `a b c d`. The first segment has queries 0 to 2 and keys
     [0, 1, 2]. The second has query 3 and keys [0, 1, 3].
@@ -74,10 +74,10 @@ class AttentionPlan:
     key_lengths: tuple[int, ...]
     ahead: tuple[int | None, ...]
     key_index: Tensor
-    """Each segment's keys are a run of this. A sample's thousands of spans share one list, and take its beginnings."""
+    """A segment's keys are a slice of this. All spans of a sample, maybe thousands, use prefixes of one list."""
     calls: tuple[Call, ...]
     exchange: Exchange | None
-    """None where no rank of the CP group needs another's keys."""
+    """The exchange is None if no rank of the CP group needs another's keys."""
 
     @classmethod
     def of(
@@ -88,14 +88,14 @@ class AttentionPlan:
         ahead: Sequence[int | None],
         exchange: Exchange | None,
     ) -> "AttentionPlan":
-        """The three sequences have an entry for each segment."""
+        """Build a plan. `query_lengths`, `key_runs` and `ahead` each have one entry per segment."""
         index, calls = torch.from_numpy(key_index), tuple(_calls(query_lengths, key_runs, ahead))
         starts, lengths = tuple(run.start for run in key_runs), tuple(run.stop - run.start for run in key_runs)
         return cls(tuple(query_lengths), starts, lengths, tuple(ahead), index, calls, exchange)
 
     @functools.cached_property
     def self_contained(self) -> bool:
-        """Whether every segment is causal and has its own queries for keys, so that nothing needs gathering."""
+        """Return whether every segment is causal and attends only to its own tokens, so that no keys need gathering."""
         causal = all(ahead is None for ahead in self.ahead)
         return causal and self.exchange is None and self.key_lengths == self.query_lengths
 
@@ -112,7 +112,7 @@ class AttentionPlan:
 
 
 def plan_attention(tree: SegmentTree) -> AttentionPlan:
-    """One rank's plan.
+    """Build the attention plan of one CP rank.
 
     A sample gives a segment for each run of its tokens that one rank holds. Its keys are the sample's tokens through
     the end of the run. Take one sample of 8 tokens, with cp_ranks = [0, 0, 1, 1, 1, 1, 0, 0]. Rank 0 holds tokens
@@ -128,7 +128,7 @@ def plan_attention(tree: SegmentTree) -> AttentionPlan:
         holders = cp_ranks[path[shared:]]
         # A segment ends wherever the rank changes, and wherever a bidirectional span begins or ends.
         changes = np.flatnonzero(np.diff(holders) | np.diff(span_ends[shared:])) + 1
-        reach, key_counts = {}, []  # how far each rank's queries see, and each of this rank's segments
+        reach, key_counts = {}, []  # the number of keys that each rank sees, and that each local segment sees
         for start, end in itertools.pairwise([0, *changes.tolist(), own]):
             span_end, holder = int(span_ends[shared + start]), int(holders[start])
             reach[holder] = span_end or shared + end
@@ -138,7 +138,7 @@ def plan_attention(tree: SegmentTree) -> AttentionPlan:
                 ahead.append(span_end - shared - end if span_end else None)
         for holder, count in reach.items():
             needs[holder, path[:count]] = True
-        # The few segments of a causal sample each list their keys, so that a call's are one run.
+        # A causal sample has few segments. Each gets its own key list, so that a call's keys are contiguous.
         for counts in [key_counts] if span_ends.any() and key_counts else [[count] for count in key_counts]:
             key_lists.append(path[: counts[-1]])
             key_runs += [slice(listed, listed + count) for count in counts]
@@ -158,7 +158,7 @@ def plan_attention(tree: SegmentTree) -> AttentionPlan:
 
 
 def gather_limit(tokens: int) -> int:
-    """The most keys that one call gathers on a rank with this many tokens, unless a single segment has more."""
+    """Return the most keys that one call gathers on a rank with this many tokens, unless a single segment has more."""
     return max(2 * tokens, _GATHERED_KEYS)
 
 
@@ -174,15 +174,8 @@ def _calls(query_lengths: Sequence[int], keys: Sequence[slice], ahead: Sequence[
                 queries = torch.cat([torch.arange(bounds[at], bounds[at + 1]) for at in members])
             own_queries, own_keys = [query_lengths[at] for at in members], [key_lengths[at] for at in members]
             offsets = _offsets(own_queries), _offsets(own_keys)
-            yield Call(
-                queries,
-                _joined(keys[at] for at in members),
-                sum(own_queries),
-                *offsets,
-                max(own_queries),
-                max(own_keys),
-                causal,
-            )
+            key_runs = _joined(keys[at] for at in members)
+            yield Call(queries, key_runs, sum(own_queries), *offsets, max(own_queries), max(own_keys), causal)
 
 
 def _joined(runs: Iterable[slice]) -> tuple[slice, ...]:

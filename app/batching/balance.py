@@ -1,4 +1,4 @@
-"""Load balancing that keeps prefix sharing, for the collators to build on.
+"""The collators use these functions to balance load while keeping prefixes shared.
 
 A prefix group is a run of samples in `PrefixOrder` in which each shares a prefix with the one before it.
 """
@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from app.batching.costs import Costs
 from app.batching.packing import balanced
@@ -18,7 +19,13 @@ _GROUP_SHARES = (math.inf, 4.0, 2.0, 1.4, 1.0, 0.5, 0.25, 0.0)
 
 
 def work(ordered: PrefixOrder, costs: Costs) -> float:
-    return float(costs.of_tokens(ordered.shared, ordered.lengths).sum() + costs.per_target * ordered.supervised.sum())
+    return float(_own_work(ordered, costs).sum())
+
+
+def _own_work(ordered: PrefixOrder, costs: Costs) -> NDArray[np.float64]:
+    """Return what each sample adds to the work of those before it."""
+    beside_layers = costs.per_target * ordered.supervised + costs.per_image_value * ordered.encoded_values
+    return costs.of_tokens(ordered.shared, ordered.lengths) + beside_layers
 
 
 def across_ranks(ordered: PrefixOrder, costs: Costs, dp: int) -> list[PrefixOrder]:
@@ -28,8 +35,9 @@ def across_ranks(ordered: PrefixOrder, costs: Costs, dp: int) -> list[PrefixOrde
     """
     if dp == 1:
         return [ordered]
-    own = costs.of_tokens(ordered.shared, ordered.lengths) + costs.per_target * ordered.supervised
-    before, inherited = np.concatenate([[0], own.cumsum()]), costs.of_tokens(0, ordered.shared)
+    before = np.concatenate([[0], _own_work(ordered, costs).cumsum()])
+    shared_images = costs.per_image_value * (ordered.image_values - ordered.encoded_values)
+    inherited = costs.of_tokens(0, ordered.shared) + shared_images
 
     def cost(group: range) -> float:
         return before[group.stop] - before[group.start] + inherited[group.start]
@@ -60,7 +68,7 @@ def _prefix_groups(ordered: PrefixOrder, cuts: Sequence[int] = ()) -> list[range
 
 
 def _halves(group: range, ordered: PrefixOrder) -> list[range]:
-    """Cut where least is shared, and of those cuts the one nearest the middle."""
+    """Cut a group in two where the shared prefix is shortest. Of equal cuts, take the one nearest the middle."""
     shared = ordered.shared[group.start + 1 : group.stop]
     weakest = np.flatnonzero(shared == shared.min())
     cut = 1 + int(weakest[np.abs(weakest - len(shared) // 2).argmin()])
@@ -93,12 +101,12 @@ def fitting_groups(ordered: PrefixOrder, budget: int) -> list[PrefixOrder]:
 
 
 def joined_rows(groups: Sequence[PrefixOrder], rows: Sequence[Sequence[int]]) -> list[list[int]]:
-    """From rows of groups to rows of samples, still in prefix order."""
+    """Expand rows of group indices into rows of sample ids, still in prefix order."""
     return [[sample for at in sorted(row) for sample in groups[at].ids.tolist()] for row in rows]
 
 
 def deal(groups: Sequence[Sequence[int]], weights: Sequence[float], dp: int) -> list[list[Sequence[int]]]:
-    """Whole micro-batches to ranks, a round at a time: the heaviest of a round to the rank with least so far."""
+    """Deal whole micro-batches to ranks in rounds. The heaviest of a round goes to the least loaded rank."""
     order = sorted(range(len(groups)), key=lambda index: -weights[index])
     ranks: list[list[Sequence[int]]] = [[] for _ in range(dp)]
     loads = [0.0] * dp

@@ -1,4 +1,4 @@
-"""A collated micro-batch, before it is cut for context parallelism."""
+"""A batch is a collated micro-batch, before it is sharded for context parallelism."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,20 +23,20 @@ class Batch:
     input_ids: Ints
     position_ids: Ints
     padding_mask: NDArray[np.bool_]
-    """True on padding."""
+    """The mask is True on padding."""
     cu_seqlens: Ints
-    """Running sum, from 0, of the tokens that each sample adds."""
+    """The running sum starts at 0, and counts the tokens that each sample adds to the batch."""
     cu_seqlens_padded: Ints
-    """The bounds of each sample's slot, padding included. Padding at the end of a flat row is one more slot."""
+    """These offsets bound each sample's slot, padding included. Padding at the end of a flat row is one more slot."""
     samples: Sequence[Sample]
     paths: Sequence[Ints]
-    """For each sample, the index of each of its tokens. A shared prefix lies in an earlier sample's slot."""
+    """A sample's path lists the index of each of its tokens. A shared prefix lies in an earlier sample's slot."""
     sample_ids: tuple[int, ...] = ()
-    """Each sample's index in its corpus."""
+    """A sample's id is its index in its corpus."""
 
     @property
     def labels(self) -> Ints:
-        """Unshifted, as a stock model takes them. They cannot say how often a shared token is trained."""
+        """Return unshifted labels, as a stock model takes them. They cannot say how often a shared token is trained."""
         labels = np.full(self.input_ids.size, IGNORE, dtype=np.int64)
         for sample, path in zip(self.samples, self.paths, strict=True):
             labels[path[sample.supervised]] = sample.input_ids[sample.supervised]

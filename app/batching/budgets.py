@@ -1,4 +1,4 @@
-"""What each micro-batch budget would cost on a run's data: the tokens computed, and the passes that they take."""
+"""This module estimates how many tokens and forward passes each micro-batch budget would take on a run's data."""
 
 import functools
 import itertools
@@ -15,28 +15,28 @@ from app.data.corpus import Corpus
 
 # A budget keeps the sharing if it computes at most this many times the tokens that no limit would.
 KEEPS_SHARING = 1.2
-# The survey takes at most this many steps and about this many samples, spread over about so many of the first records.
+# The survey takes at most _STEPS steps and about _SAMPLES samples, spread over about the first _RECORDS records.
 _STEPS, _SAMPLES, _RECORDS = 16, 2048, 2**16
 _NO_LIMIT = 2**40
 
 
 @dataclass(frozen=True)
 class BudgetUse:
-    """Over the surveyed steps."""
+    """Both counts are totals over the surveyed steps."""
 
     tokens: int
-    """Computed on all ranks, padding included."""
+    """All ranks together compute this many tokens, padding included."""
     passes: int
-    """Made by each rank."""
+    """Each rank makes this many forward passes."""
 
 
 def longest_unit(corpus: Corpus) -> int:
-    """The most tokens that must go in one pass: those of a sample, or of both sides of a pair."""
-    return int((corpus.record_lengths if corpus.paired else corpus.lengths).max())
+    """Return the most tokens that must go in one pass: those of a sample, or of a whole group."""
+    return int((corpus.record_lengths if corpus.group_size > 1 else corpus.lengths).max())
 
 
 def sample_steps(corpus: Corpus, settings: BatchSettings, run_steps: int | None = None) -> list[Step]:
-    """Some steps that stand for the run's."""
+    """Return a few evenly spaced steps from the start of the first epoch, to represent the whole run."""
     steps, records, samples = [], 0, 0
     for step in itertools.islice(epoch_steps(corpus, settings, epoch=1), run_steps):
         steps.append(step)
@@ -48,7 +48,7 @@ def sample_steps(corpus: Corpus, settings: BatchSettings, run_steps: int | None 
 
 
 class BudgetSurvey:
-    """`packed` is surveyed as `thd`, whose sharing is the most that its rows could have."""
+    """A survey tries budgets on sampled steps. `packed` is surveyed as `thd`, the upper bound on its prefix sharing."""
 
     def __init__(self, batcher: Batcher, steps: Sequence[Step], longest: int) -> None:
         """`longest` is the whole run's `longest_unit`."""
@@ -56,29 +56,29 @@ class BudgetSurvey:
             batcher = replace(batcher, config=CollatorConfig(Layout.thd, share_prefixes=batcher.config.share_prefixes))
         self._batcher, self.steps, self.longest = batcher, steps, longest
         self.use = functools.cache(self._use)
-        # Room for the longest sample and some that share its prefix, whether or not the survey has met them.
-        self.roomy = max(round_up(3 * longest // 2, 256), DEFAULT_ROW_TOKENS)
+        # This leaves room for the longest sample and some that share its prefix, even if the survey missed them.
+        self.full_speed_budget = max(round_up(3 * longest // 2, 256), DEFAULT_ROW_TOKENS)
 
     def budgets(self) -> list[int]:
-        """Those worth weighing, in rising order: from about the longest sample to one that holds any surveyed step."""
+        """Return the candidate budgets, ascending from about the longest sample to one that holds any surveyed step."""
         halves = (DEFAULT_ROW_TOKENS >> shift for shift in range(1, 7))
-        found = {self.roomy, *(budget for budget in halves if 2 * budget > self.longest)}
-        budget, enough = DEFAULT_ROW_TOKENS, max(self._largest_micro_batch, self.roomy)
+        found = {self.full_speed_budget, *(budget for budget in halves if 2 * budget > self.longest)}
+        budget, enough = DEFAULT_ROW_TOKENS, max(self._largest_micro_batch, self.full_speed_budget)
         while budget < enough:  # 2,048, 3,072, 4,096, 6,144 and so on
             found.add(budget)
             budget = 4 * budget // 3 if budget % 3 == 0 else 3 * budget // 2
         return sorted({*found, budget})
 
     def repetition(self, budget: int) -> float:
-        """The tokens that this budget computes, over those that are computed with no limit."""
+        """Return the ratio of the tokens computed under this budget to the tokens computed with no limit."""
         if not self._batcher.config.share_prefixes:
             return 1.0
         return self.use(budget).tokens / self.use(_NO_LIMIT).tokens
 
     def sharing_budget(self) -> int:
-        """The least that is roomy and loses next to none of the sharing."""
+        """Return the least budget, from `full_speed_budget` up, that loses almost none of the prefix sharing."""
         budgets = self.budgets()
-        return next((b for b in budgets if b >= self.roomy and self.repetition(b) <= 1.05), budgets[-1])
+        return next((b for b in budgets if b >= self.full_speed_budget and self.repetition(b) <= 1.05), budgets[-1])
 
     @functools.cached_property
     def _largest_micro_batch(self) -> int:
@@ -89,7 +89,7 @@ class BudgetSurvey:
         return BudgetUse(sum(sum(rank) for ranks in sizes for rank in ranks), sum(len(ranks[0]) for ranks in sizes))
 
     def _sizes(self, step: Step, budget: int) -> list[list[int]]:
-        """The tokens in each pass of each data-parallel rank."""
+        """Return the number of tokens in each pass of each data-parallel rank."""
         batcher = self._batcher.with_budget(budget)
         assignment = batcher.assign(step)
 

@@ -1,4 +1,4 @@
-"""Context parallelism: which rank of the group holds each token of a batch."""
+"""This module decides which rank of a context-parallel group holds each token of a batch."""
 
 import numpy as np
 
@@ -25,7 +25,7 @@ def zigzag(slots: Ints, cp: int) -> Ints:
 
 
 def token_to_cp_rank(batch: Batch, cp: int, costs: Costs) -> Ints:
-    """The costliest documents are cut, and the rest stay whole, since those need no exchange of keys."""
+    """Return each token's rank. Only the costliest documents are cut, since a whole one needs no exchange of keys."""
     slots = np.diff(batch.cu_seqlens_padded)
     if cp == 1 or batch.layout is Layout.bshd:
         return zigzag(slots, cp)

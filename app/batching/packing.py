@@ -1,4 +1,4 @@
-"""Bin packing: which items go together. Sizes in, lists of indices out."""
+"""These bin-packing functions take the sizes of items, and return the indices of the items in each bin."""
 
 import heapq
 from bisect import bisect_right
@@ -10,7 +10,7 @@ _PAIRS_TRIED = 32
 
 
 def pack(sizes: Sequence[int], capacity: int) -> list[list[int]]:
-    """MFFD, with its gaps closed if that saves a bin.
+    """Pack with `mffd`, and use its `close_gaps` variant if that saves a bin.
 
     Where all items are tiny, as chat samples in a long row are, MFFD runs out of the small ones that fill
     gaps, and then leaves half an item's room in each bin.
@@ -22,7 +22,7 @@ def pack(sizes: Sequence[int], capacity: int) -> list[list[int]]:
 
 
 def mffd(sizes: Sequence[int], capacity: int, close_gaps: bool = False) -> list[list[int]]:
-    """Modified First-Fit Decreasing (Johnson and Garey, 1985). Equal sizes are taken in their given order.
+    """Pack by Modified First-Fit Decreasing (Johnson and Garey, 1985). Equal sizes are taken in their given order.
 
     Items are large (over 1/2 of the capacity), medium (over 1/3), small (over 1/6) or tiny. `close_gaps`
     departs from the algorithm: a bin's last places go to the pair that fills them best.
@@ -70,7 +70,7 @@ def mffd(sizes: Sequence[int], capacity: int, close_gaps: bool = False) -> list[
 
 
 class _Pool:
-    """The items not yet placed, by size."""
+    """The pool holds the items that are not yet placed, grouped by size."""
 
     def __init__(self, sizes: Sequence[int]) -> None:
         self._items: dict[int, list[int]] = {}
@@ -87,7 +87,7 @@ class _Pool:
         return [size for size in self.sizes[at : at + 2] for _ in self._items[size][:2]][:2]
 
     def pair(self, limit: int) -> tuple[int, int] | None:
-        """Two sizes whose sum comes nearest to the limit, and that are as alike as can be."""
+        """Return the two sizes whose sum comes nearest to the limit without passing it, preferring similar sizes."""
         best, middle = None, bisect_right(self.sizes, limit // 2)
         for small in reversed(self.sizes[max(middle - _PAIRS_TRIED, 0) : middle]):
             large = self.largest(limit - small) or small
@@ -136,7 +136,7 @@ def balanced(sizes: Sequence[float], count: int, refine: bool = True) -> list[li
 
 
 def _refined(sizes: Sequence[float], first_homes: list[int], count: int) -> list[int]:
-    # An item of no size in each bin makes a move one more swap.
+    # Each bin gets a dummy item of size 0, so that a move is just a swap with that item.
     size, home = np.array([*sizes, *[0.0] * count]), np.array([*first_homes, *range(count)])
     for _ in range(4 * count):
         loads = np.bincount(home, size, count)

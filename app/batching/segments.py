@@ -1,4 +1,4 @@
-"""A micro-batch's segment tree: what comes before each token. Every kind of token mixer derives its plan from this.
+"""A micro-batch's segment tree says what comes before each token. Every kind of token mixer derives its plan from it.
 
 Samples `a b c`, `a b d` and `e` are laid out as `a b c d e`. Each is a *branch*, with a path from a root to its end.
 Cut wherever a branch leaves another, the tokens make four *segments*:
@@ -27,11 +27,11 @@ _PADDING_RUN = 64
 
 
 class Branch(NamedTuple):
-    """A sample, or a run of padding."""
+    """A branch is a sample, or a run of padding."""
 
     path: Ints
     own: int
-    """How many of its last tokens lie in its own slot. The rest are an earlier branch's."""
+    """This many tokens at the end of the path lie in the branch's own slot. The rest belong to an earlier branch."""
     span_ends: Ints
 
     @property
@@ -49,22 +49,22 @@ class Segments(NamedTuple):
 
 
 class Level(NamedTuple):
-    """The segments of one depth, which a scan can take in one call."""
+    """A level holds the segments of one depth, which a scan can take in one call."""
 
     lengths: list[int]
     parents: Ints
-    """Each one's place in the level before. Empty for the roots."""
+    """Each entry is the index of a segment's parent in the level before. The array is empty for the roots."""
 
 
 class SegmentTree:
-    """The whole batch's, as one rank of its CP group sees it. It stays on the host."""
+    """The tree covers the whole batch, as one rank of the CP group sees it. It stays on the host."""
 
     def __init__(self, branches: Sequence[Branch], cp_ranks: Ints, cp_rank: int, counts: Sequence[int]) -> None:
         self.branches, self.cp_rank = branches, cp_rank
         self.cp_ranks = cp_ranks
-        """Which rank holds each token."""
+        """Each entry is the CP rank that holds one token."""
         self.counts = tuple(counts)
-        """How many tokens each rank sends to the others."""
+        """Each entry is the number of tokens that one CP rank sends to the others."""
 
     @classmethod
     def of(cls, batch: Batch, cp_ranks: Ints, cp_rank: int, cp: int) -> "SegmentTree":
@@ -76,8 +76,8 @@ class SegmentTree:
         in_order = sorted((branch for branch in branches if branch.own), key=lambda branch: branch.start)
         return cls(in_order, cp_ranks, cp_rank, np.bincount(cp_ranks, minlength=cp).tolist())
 
-    def stand_in(self, tokens: int) -> "SegmentTree":
-        """One short branch, whose messages are padded to the real sizes."""
+    def dummy(self, tokens: int) -> "SegmentTree":
+        """Return a dummy batch's tree: one short branch, whose messages are padded to the real sizes."""
         branch = Branch(np.arange(tokens), tokens, np.zeros(tokens, dtype=np.int64))
         return SegmentTree([branch], np.full(tokens, self.cp_rank), self.cp_rank, self.counts)
 
@@ -95,7 +95,7 @@ class SegmentTree:
         return Segments(starts, np.diff(starts, append=len(self)), parents, depths)
 
     def levels(self) -> tuple[Ints, list[Level]]:
-        """The tokens in the order of their segments' depths, and the levels that this order is made of."""
+        """Return the token indices sorted by their segment's depth, and the levels that make up that order."""
         starts, lengths, parents, depths = self.segments
         place, levels = np.zeros_like(starts), []
         for depth in range(depths.max() + 1):
@@ -105,9 +105,9 @@ class SegmentTree:
         return np.argsort(np.repeat(depths, lengths), kind="stable"), levels
 
     def with_predecessors(self, reach: int) -> tuple[Ints, Ints]:
-        """One sequence in which each branch's own tokens follow the `reach` tokens before them; -1 where there is none.
+        """Return a sequence in which each branch's own tokens follow their `reach` predecessors, with -1 for none.
 
-        With it comes each token's own place in that sequence. For the example and a reach of 1, they are
+        Also return each token's own index in that sequence. For the module's example and a reach of 1, the two are
         [-1 0 1 2, 1 3, -1 4] and [1 2 3 5 7].
         """
         runs, places = [], []

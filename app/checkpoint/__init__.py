@@ -1,1 +1,1 @@
-"""What a run writes to `output_dir`, and how a later run resumes from it."""
+"""This package writes a run's checkpoints and exports to `output_dir`, and resumes a run from there."""

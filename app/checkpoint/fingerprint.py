@@ -1,4 +1,4 @@
-"""What a run is made of, in a form that tells a later start, or another node, what differs."""
+"""A fingerprint records what a run is made of, so that a later start or another node can tell what differs."""
 
 import hashlib
 import json
@@ -10,35 +10,35 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from app.config import EvaluationConfig, LoraConfig
-from app.config.monitor import Monitor, metric_name
+from app import migrations
+from app.config import Config, EvaluationConfig, LoraConfig, ModelConfig
+from app.config.monitor import Monitor
 from app.config.resolved import ResolvedConfig
+from app.config.scores import metric_name
 from app.config.sources import DataSources
 from app.data.corpus import Corpus
 from app.data.dataset import Data
 from app.data.store.key import NOT_IN_KEY, software, users_code
 from app.data.stream import Stream
-from app.digests import file_digests
-from app.model.loading import saved_config
-from app.model.saved_adapter import adapter_file
+from app.files import file_digests
+from app.messages import UserError, first_line
+from app.model.adapters.saved import adapter_file
+from app.model.description import ModelDescription
+from app.model.score_head import ScoreHead
+from app.model.weights.loading import saved_config
+from app.model.weights.stored import weight_files
 
 Facts = dict[str, Any]
 
 TEMPLATE_DATE, MONITOR = "dataset.template_date", "evaluation.monitor"
+_READS_IMAGES = "whether the records have images"
+_LABELS, _SCORE_HEAD = "objective.labels", "the score head's pad token or origin"
+BASE_RECORD = "spanloom_base.json"
 _INCIDENTAL = {"transformers_version", "_name_or_path", "_commit_hash"}
-# The first release had none of these, so a checkpoint without one is from a run that had this value.
-_LATER_KEYS: Facts = {
-    "objective._target_": None,
-    "optimizer._target_": None,
-    "optimizer.name": "adamw",
-    "model.quantize": None,
-    "model.freeze": [],
-    "lora.experts": False,
-}
 
 
 class Digest(StrEnum):
-    """The facts that are known only by a checksum. The values are keys in checkpoint.json, so they never change."""
+    """These facts are known only by a checksum. The values are keys in checkpoint.json, so they never change."""
 
     weights = "the model's weights"
     vocabulary = "the tokenizer's vocabulary"
@@ -47,6 +47,10 @@ class Digest(StrEnum):
     chat_template = "the chat template"
     tokenizer = "the tokenizer's rules"
     adapter = "the adapter of lora.start_from"
+    frozen_models = "the weights of the objective's frozen models"
+    frozen_settings = "the configs or the quantization of the objective's frozen models"
+    fields = "the columns that the objective reads"
+    images = "the images of the stream's first records"
     users_code = "the code of dataset.transform or dataset._target_"
 
 
@@ -61,36 +65,70 @@ class RunFingerprint:
     architecture: Facts
     tokens: str
     sources: Facts
-    """What the tokens came from, to say why they differ."""
+    """These facts say what the tokens came from, to explain why they differ."""
     software: str
     held_out: str
     tuning: Facts
-    """What may change in the middle of a run."""
+    """These settings may change in the middle of a run."""
     shards: Sequence[str] = ()
-    """The files of a stream."""
+    """These are the files of a streamed data set."""
+
+    @property
+    def reads_images(self) -> bool:
+        return self.model.get(_READS_IMAGES, False)
+
+    @property
+    def score_head(self) -> ScoreHead | None:
+        return ScoreHead(tuple(self.model[_LABELS]), *self.model[_SCORE_HEAD]) if _SCORE_HEAD in self.model else None
+
+    def as_begun(self, config: Config) -> Config:
+        """Return the config with any settings that an earlier release's run had without naming them."""
+        return migrations.as_begun(config, self.model | self.sources | self.tuning)
 
     def model_changes(self, old: "RunFingerprint") -> list[str]:
-        model = _LATER_KEYS | old.model
-        model.setdefault(Digest.adapter, None)
-        if model[Digest.weights] == _digest([]):  # the first release found no files under `transformers_weights`
-            del model[Digest.weights]
-        architecture = dict.fromkeys(self.architecture) | old.architecture
-        return changes(model, self.model) + [f"model.config.{c}" for c in changes(architecture, self.architecture)]
+        return changes(migrations.model_facts(old.model), self.model) + _config_changes(
+            old.architecture, self.architecture
+        )
 
-    def base_changes(self, weights: list[Path], tokenizer: PreTrainedTokenizerBase) -> list[str]:
-        """In what these differ from those that the run started from."""
-        now = _base_facts(weights, tokenizer) | {Digest.chat_template: _digest(tokenizer.chat_template)}
-        before = {name: value for name, value in (self.model | self.sources).items() if value != _digest([])}
-        return changes({name: before[name] for name in now if name in before}, now)
+    def base_changes(self, base: ModelConfig, adapter: str | None, tokenizer: PreTrainedTokenizerBase) -> list[str]:
+        """Return how the given base, start adapter and tokenizer differ from those that the run started from."""
+        now = _base_facts(weight_files(base), adapter, tokenizer)
+        now[Digest.chat_template] = _digest(tokenizer.chat_template)
+        before = migrations.model_facts(self.model) | self.sources
+        before = {name: before[name] for name in now if name in before}
+        return changes(before, now) + _config_changes(self.architecture, _architecture(base))
+
+    def record_base(self, adapter: Path) -> None:
+        """Write into an exported adapter's folder which base it was trained on."""
+        record = {"version": 1, "weights": self.model[Digest.weights], "config": self.architecture}
+        (adapter / BASE_RECORD).write_text(json.dumps(record, indent=1), encoding="utf-8")
+
+    def require_base_of(self, adapter: str, base: ModelConfig) -> None:
+        """Refuse another base than the adapter's record names. What `model.config` changes is meant to differ."""
+        path = Path(adapter).expanduser() / BASE_RECORD
+        if not path.exists():  # it is another trainer's adapter, or an earlier release's
+            return
+        try:
+            record = json.loads(path.read_bytes())
+            weights, config = record["weights"], dict(record["config"]) | _plain(base.config)
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"Could not read {path}: {first_line(error)}") from None
+        different = [] if weights in (self.model[Digest.weights], _digest([])) else ["its weights"]
+        if different := different + _config_changes(config, self.architecture):
+            raise UserError(
+                f"{base.name_or_path} is not the base that the adapter in {adapter} was trained on. What differs: "
+                f"{'; '.join(different)}. Set model.name_or_path to that base, and lora.start_from to the adapter. To "
+                f"use the adapter on this base all the same, delete its {BASE_RECORD}."
+            )
 
     def source_changes(self, old: "RunFingerprint") -> list[str]:
-        before, now = {Digest.users_code.value: None} | old.sources, self.sources
+        before, now = migrations.source_facts(old.sources), self.sources
         if self.shards:  # a stream's files are compared one by one, whichever revision names them
             before, now = _without_revisions(before), _without_revisions(now)
         return changes(before, now)
 
     def tuning_changes(self, old: "RunFingerprint") -> list[str]:
-        return changes(_monitoring(EvaluationConfig()) | old.tuning, self.tuning)
+        return changes(migrations.tuning_facts(old.tuning, self.tuning), self.tuning)
 
     def has_same_tokens(self, old: "RunFingerprint") -> bool:
         if self.shards and old.shards:
@@ -107,13 +145,19 @@ def _without_revisions(facts: Facts) -> Facts:
 
 
 def fingerprint_run(
-    config: ResolvedConfig, tokenizer: PreTrainedTokenizerBase, data: Data, weights: list[Path], rows: tuple[int, ...]
+    config: ResolvedConfig,
+    models: Sequence[ModelDescription],
+    objective_settings: Facts,
+    monitor: Monitor,
+    tokenizer: PreTrainedTokenizerBase,
+    data: Data,
+    rows: tuple[int, ...],
 ) -> RunFingerprint:
-    """`rows` are the tokens whose embeddings train beside an adapter."""
-    base, lora = config.model.base, config.model.lora or LoraConfig()
+    """`models` are the trained one and any frozen ones. The embeddings in `rows` train beside an adapter."""
+    base, lora = models[0].source, config.model.lora or LoraConfig()
+    weights, *frozen = (weight_files(own.source) for own in models)
     model = {
-        **_base_facts(weights, tokenizer),
-        Digest.adapter: lora.start_from and _digest(file_digests([adapter_file(lora.start_from)])),
+        **_base_facts(weights, lora.start_from, tokenizer),
         Digest.trained_tokens: _digest(rows),
         "model.random_init": base.random_init,
         "objective.name": config.objective.name,
@@ -122,46 +166,80 @@ def fingerprint_run(
         "optimizer.name": config.optimizer.name,
         "model.quantize": base.quantize,
         "model.freeze": sorted(base.freeze),
+        "model.special_tokens": sorted(base.special_tokens),
+        "model.train_vision": base.train_vision,
+        _READS_IMAGES: models[0].reads_images,
         "lora.experts": lora.experts,
         "lora.rank": lora.rank,
         "lora.alpha": lora.alpha,
         "lora.targets": lora.targets and sorted(lora.targets),
     }
-    tuning = _flat("optimizer", asdict(config.optimizer)) | _flat("objective", asdict(config.objective))
-    tuning |= {"train.precision": config.model.precision, "lora.dropout": lora.dropout}
-    tuning |= _monitoring(config.evaluation)
-    architecture = saved_config(base) | base.config
+    own = LoraConfig() if lora.start_from else lora  # a continued adapter brings these, and no release recorded them
+    model |= {"lora.use_rslora": own.use_rslora, "lora.use_dora": own.use_dora}
+    model["lora.modules_to_save"] = sorted(own.modules_to_save)
+    if frozen:
+        model[Digest.frozen_models] = _digest(list(map(file_digests, frozen)))
+        model[Digest.frozen_settings] = _digest([(_architecture(own.source), own.given.quantize) for own in models[1:]])
+    if (head := models[0].score_head) is not None:
+        model |= {_LABELS: head.labels, _SCORE_HEAD: [head.pad_id, head.is_new]}
+    given = config.objective
+    objective = {"name": given.name, "balance_weight": given.balance_weight} | given.options | objective_settings
+    optimizer = {key: value for key, value in asdict(config.optimizer).items() if f"optimizer.{key}" not in model}
+    tuning = _flat("optimizer", optimizer) | _flat("objective", objective)
+    tuning |= {"train.precision": config.model.precision, "lora.dropout": lora.dropout or 0.0}
+    tuning |= _monitoring(config.evaluation, monitor)
 
     sources = _source_facts(config.data, tokenizer, data.train)
     if data.template_date is not None:
         sources[TEMPLATE_DATE] = data.template_date
-    if isinstance(data.train, Stream):  # whose tokens are not known, so that their causes stand for them
+    if isinstance(data.train, Stream):  # a stream's tokens are not known yet, so their sources stand for them
         tokens = _digest({name: value for name, value in sources.items() if name != "dataset.eval_sets"})
         shards = [f"{source.name} {shard.id}".strip() for source in data.train.sources for shard in source.shards]
     else:
         tokens, shards = data.train.digest, []
     return RunFingerprint(
         model=_plain(model),
-        architecture=_plain({key: value for key, value in architecture.items() if key not in _INCIDENTAL}),
+        architecture=_architecture(base),
         tokens=tokens,
         sources=_plain(sources),
         software=software(),
         held_out=_digest([corpus.digest for corpus in data.held_out.values()]),
-        tuning=_plain({key: value for key, value in tuning.items() if key not in _LATER_KEYS}),
+        tuning=_plain(tuning),
         shards=shards,
     )
 
 
-def _base_facts(weights: list[Path], tokenizer: PreTrainedTokenizerBase) -> Facts:
-    vocabulary = sorted(tokenizer.get_vocab().items())
-    return {Digest.weights: _digest(file_digests(weights)), Digest.vocabulary: _digest(vocabulary)}
+def fingerprint_base(base: ModelConfig, adapter: str | None, tokenizer: PreTrainedTokenizerBase) -> RunFingerprint:
+    """Return the fingerprint of a model alone, for a command that has no training data."""
+    return RunFingerprint(_base_facts(weight_files(base), adapter, tokenizer), _architecture(base), "", {}, "", "", {})
+
+
+def _base_facts(weights: list[Path], adapter: str | None, tokenizer: PreTrainedTokenizerBase) -> Facts:
+    return {
+        Digest.weights: _digest(file_digests(weights)),
+        Digest.vocabulary: _digest(sorted(tokenizer.get_vocab().items())),
+        Digest.adapter: adapter and _digest(file_digests([adapter_file(adapter)])),
+    }
+
+
+def _architecture(base: ModelConfig) -> Facts:
+    return _plain({key: value for key, value in (saved_config(base) | base.config).items() if key not in _INCIDENTAL})
+
+
+def _config_changes(old: Facts, new: Facts) -> list[str]:
+    return [f"model.config.{change}" for change in changes(dict.fromkeys(new) | old, new)]
 
 
 def _source_facts(sources: DataSources, tokenizer: PreTrainedTokenizerBase, train: Corpus | Stream) -> Facts:
-    """A stream's checkpoints hold the digest of these in this order. So a new fact is left out unless it is used."""
+    """A stream's checkpoints hold a digest of these facts in this order, so a new fact is left out unless used."""
     facts: Facts = {}
     left_out = {*NOT_IN_KEY, "template_date", "transform", "_target_"}  # the last two count by their code
+    if not sources.common.image_options:
+        left_out.add("image_options")
+    left_out |= {key for key in ("system", "prompt_template") if not any(getattr(s.config, key) for s in sources.train)}
     if isinstance(train, Stream):
+        if train.images_digest:
+            facts[Digest.images] = train.images_digest
         left_out.add("skip_bad_records")  # a resumed stream may need it, to get past what stopped it
     else:
         facts[Digest.data_files] = _digest([part.fingerprint for part in train.parts])
@@ -172,8 +250,12 @@ def _source_facts(sources: DataSources, tokenizer: PreTrainedTokenizerBase, trai
         return {key: value for key, value in settings.items() if key not in left_out}
 
     facts |= _flat("dataset", kept(asdict(sources.common)))
+    if sources.common.columns.label is None:
+        del facts["dataset.columns.label"]
     if isinstance(train, Stream):
         facts["dataset.blend"] = {name: kept(entry) for name, entry in sources.common.blend.items()}
+    if train.spec.fields:
+        facts[Digest.fields] = _digest(train.spec.fields)
     configs = [source.config for source in sources.train]
     if any(code := [users_code(config) for config in configs]):
         names = [[_without_folder(config.transform), _without_folder(config._target_)] for config in configs]
@@ -181,11 +263,10 @@ def _source_facts(sources: DataSources, tokenizer: PreTrainedTokenizerBase, trai
     return facts
 
 
-def _monitoring(evaluation: EvaluationConfig) -> Facts:
-    """What decides whether two evaluations' monitored values are comparable."""
-    monitor = Monitor.of(evaluation)
+def _monitoring(evaluation: EvaluationConfig, monitor: Monitor) -> Facts:
+    """Return the settings that decide whether two evaluations' monitored values are comparable."""
     name = monitor.key.removeprefix("eval_").partition("/")[0]
-    generated = name in ("stop_rate", *map(metric_name, evaluation.metrics))
+    generated = monitor.generated or name in ("stop_rate", *map(metric_name, evaluation.metrics))
     settings = [evaluation.pattern, evaluation.records, evaluation.max_new_tokens] if generated else []
     return {MONITOR: [monitor.key, "max" if monitor.maximized else "min", *settings]}
 
@@ -195,7 +276,7 @@ def _without_folder(spec: str | None) -> str | None:
 
 
 def changes(old: Facts, new: Facts) -> list[str]:
-    """Among the facts of `old`: an earlier release may have kept fewer."""
+    """Describe what has changed. Only the facts in `old` count, since an earlier release may have kept fewer."""
     return [
         name if " " in name else f"{name} (was {json.dumps(value):.60}, is {json.dumps(new.get(name)):.60})"
         for name, value in old.items()
@@ -204,13 +285,13 @@ def changes(old: Facts, new: Facts) -> list[str]:
 
 
 def _flat(prefix: str, value: Any) -> Facts:
-    if not isinstance(value, dict) or prefix.endswith(("blend", "template_kwargs", "eval_sets")):
+    if not isinstance(value, dict) or prefix.endswith(("blend", "template_kwargs", "image_options", "eval_sets")):
         return {prefix: value}
     return {name: item for key in value for name, item in _flat(f"{prefix}.{key}", value[key]).items()}
 
 
 def _plain(facts: Facts) -> Facts:
-    """As they come back from a checkpoint."""
+    """Return the facts as they would be read back from a checkpoint's JSON."""
     return json.loads(json.dumps(facts, default=str))
 
 

@@ -1,61 +1,33 @@
-"""A job's output folder. This imports no torch, since the commands need it at once."""
+"""This module manages a job's output folder. It imports no torch, since the commands need it at once."""
 
 import itertools
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
-from enum import Enum
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 
-from app.atomic import partial_of, published_file, remove, set_aside
 from app.checkpoint.ownership import is_own_export, require_own
 from app.config import Config
-from app.config.conversion import read_config
-from app.messages import UserError, say, warn
-from app.report.metrics import cut_metrics, read_metrics
+from app.config.conversion import literal, nested_values, read_config
+from app.files import partial_of, published_file, remove, set_aside
+from app.messages import UserError, say, warn, without_secrets
+from app.report.metrics import Line, cut_metrics, read_metrics
 
 
-@dataclass(frozen=True)
 class Outputs:
-    folder: Path
-
-    @property
-    def metrics(self) -> Path:
-        return self.folder / "metrics.jsonl"
-
-    @property
-    def model(self) -> Path:
-        return self.folder / "model"
-
-    @property
-    def adapter(self) -> Path:
-        return self.folder / "adapter"
-
-    @property
-    def best_model(self) -> Path:
-        return self.folder / "best_model"
-
-    @property
-    def answers(self) -> Path:
-        return self.folder / "answers.json"
-
-    @property
-    def records(self) -> Path:
-        return self.folder / "records.jsonl"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.folder / "checkpoints"
-
-    @property
-    def config(self) -> Path:
-        return self.folder / "config.yaml"
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config = folder / "config.yaml"
+        self.metrics = folder / "metrics.jsonl"
+        self.answers = folder / "answers.json"
+        self.records = folder / "records.jsonl"
+        self.checkpoints = folder / "checkpoints"
+        self.model = folder / "model"
+        self.adapter = folder / "adapter"
+        self.best_model = folder / "best_model"
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / self.checkpoint_name(step)
@@ -65,21 +37,24 @@ class Outputs:
         return f"step-{step:08d}"
 
     def require_own(self, config: Config) -> None:
-        """Before anything is written."""
+        """Refuse to overwrite the user's own files. Call this before anything is written."""
         writes = {
             self.model: True,
             self.adapter: config.lora.rank is not None and config.lora.merge,
-            self.best_model: config.checkpoint.keep_best,
+            self.best_model: bool(config.checkpoint.keep_best),
         }
         require_own(self.folder, [export for export, written in writes.items() if written])
 
+    def lines(self) -> list[Line]:
+        return read_metrics(self.metrics)[0] if self.metrics.exists() else []
+
     def last_step(self) -> int:
-        lines = read_metrics(self.metrics)[0] if self.metrics.exists() else []
+        lines = self.lines()
         return int(lines[-1]["step"]) if lines else 0
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Hold the folder against other jobs."""
+        """Lock the folder against other jobs."""
         with ExitStack() as stack:
             try:
                 self.folder.mkdir(parents=True, exist_ok=True)
@@ -108,14 +83,17 @@ class Outputs:
             raise UserError(f"Cannot write to {self.folder}: {error.strerror}.") from None
 
     def stopped_early(self) -> bool:
-        return self.metrics.exists() and any("stopped_early" in line for line in read_metrics(self.metrics)[0][-1:])
+        return any("stopped_early" in line for line in self.lines()[-1:])
 
     def saved_config(self) -> Config:
         return read_config(self.config)
 
     def save_config(self, config: Config) -> None:
+        """The report shows this file, and a run's folder is often shared, so it has no password."""
+        values = nested_values(config)
+        values["logger"]["uri"] = config.logger.uri and without_secrets(config.logger.uri)
         with published_file(self.config) as partial:
-            OmegaConf.save(_literal(asdict(config)), partial)
+            OmegaConf.save(literal(values), partial)
 
     def _clear_exports(self) -> None:
         exports = (self.adapter, self.best_model, self.model)
@@ -124,14 +102,3 @@ class Outputs:
         step = self.last_step()
         for folder in filter(is_own_export, exports):
             say(f"The export of step {step} is now in {set_aside(folder, f'{folder.name}-step-{step}{{}}')}.")
-
-
-def _literal(value: Any) -> Any:
-    """Plain values that OmegaConf reads back as they are, `${…}` in text included."""
-    if isinstance(value, dict):
-        return {key: _literal(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_literal(item) for item in value]
-    if isinstance(value, Enum):
-        return value.name
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

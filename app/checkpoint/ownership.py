@@ -1,4 +1,4 @@
-"""Which of the things in `output_dir` Spanloom wrote. It never changes any other."""
+"""This module tells which files in `output_dir` Spanloom wrote. It never changes any others."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,7 +9,7 @@ from app.messages import UserError
 
 _SAVED_GROUPS = {"version", "output_dir", "model", "dataset", "collator", "parallel", "optimizer", "train"}
 _CARD_TAG = b"\n- spanloom\n"
-_RUN_FILES = ("metrics.jsonl", "report.html", "answers.json", "findings.json")
+_RUN_FILES = ("metrics.jsonl", "report.html", "answers.json", "findings.json", "starts.json")
 
 
 def require_own(folder: Path, exports: Iterable[Path]) -> None:
@@ -27,7 +27,7 @@ def require_own(folder: Path, exports: Iterable[Path]) -> None:
 
 
 def require_unused(folder: Path, others: Iterable[Path]) -> None:
-    """For a job that cannot resume, and writes these files beside the usual ones."""
+    """Refuse to overwrite a run's usual files or the `others`. This is for a job that cannot resume."""
     paths = [*(folder / name for name in ("config.yaml", *_RUN_FILES)), *others]
     if existing := next(filter(Path.exists, paths), None):
         raise UserError(f"{existing} would be overwritten. Nothing was changed. Set another output_dir.")
@@ -38,7 +38,7 @@ def holds_run(folder: Path) -> bool:
 
 
 def is_own_export(path: Path) -> bool:
-    """By its model card. That may have been rewritten, so model/ is known by the run's last file too."""
+    """Recognise an export by its model card. A card may be rewritten, so the run's last file also marks model/."""
     if not holds_run(path.parent) or not path.is_dir():
         return False
     card = path / "README.md"

@@ -1,14 +1,14 @@
-"""What a run settled at its first start, and takes from its checkpoint at a later one: a date, and hub commits."""
+"""A resumed run takes from its checkpoint what its first start settled: the template's date and the hub commits."""
 
 import re
 from dataclasses import replace
 from typing import Any
 
-from app.checkpoint.fingerprint import TEMPLATE_DATE, RunFingerprint
-from app.checkpoint.folder import newest_first
-from app.checkpoint.manifest import Damaged, read_manifest
+from app.checkpoint.earlier_start import resumes
+from app.checkpoint.fingerprint import TEMPLATE_DATE
+from app.checkpoint.folder import latest_manifest
 from app.checkpoint.outputs import Outputs
-from app.config import DatasetConfig
+from app.config import Config, DatasetConfig
 from app.config.sources import DataSources
 from app.messages import UserError
 
@@ -16,11 +16,17 @@ from app.messages import UserError
 _HUB_FILE = re.compile(r"hf://datasets/([^@\s]+)@([0-9a-f]{40})/")
 
 
-def pinned(sources: DataSources, outputs: Outputs) -> DataSources:
-    """What the user has set to something else holds, and the resume then names the difference."""
-    old = _newest_fingerprint(outputs)
-    if old is None:
-        return sources
+def pinned(config: Config, outputs: Outputs) -> tuple[Config, DataSources]:
+    """A value that the user has set wins over a pinned one, and the resume then names the difference."""
+    try:
+        manifest = latest_manifest(outputs) if resumes(outputs.folder) else None
+    except UserError:
+        manifest = None  # choosing the checkpoint reports it
+    if manifest is None:
+        return config, DataSources.of(config.dataset)
+    old = manifest.run.fingerprint
+    config = old.as_begun(config)
+    sources = DataSources.of(config.dataset)
     if sources.common.template_date is None:
         sources = replace(sources, common=replace(sources.common, template_date=old.sources.get(TEMPLATE_DATE)))
     commits: dict[str, set[str]] = {}
@@ -33,13 +39,4 @@ def pinned(sources: DataSources, outputs: Outputs) -> DataSources:
         found = commits.get((config.path or "").lower(), set())
         return replace(config, revision=min(found)) if len(found) == 1 and config.revision in earlier else config
 
-    return sources.each(at_commit)
-
-
-def _newest_fingerprint(outputs: Outputs) -> RunFingerprint | None:
-    for folder in newest_first(outputs.checkpoints):
-        try:
-            return read_manifest(folder, quiet=True).run.fingerprint
-        except (Damaged, UserError, OSError):
-            continue  # choosing the checkpoint reports it
-    return None
+    return config, sources.each(at_commit)

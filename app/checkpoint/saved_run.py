@@ -1,13 +1,22 @@
-"""A run's checkpoint with the settings that it belongs to, for the commands that only read it."""
+"""This module opens a run's checkpoint and rebuilds its model's settings, for the commands that only read a run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from transformers import PreTrainedTokenizerBase
+
+from app.checkpoint.earlier_start import START_ADAPTER, open_run
+from app.checkpoint.fingerprint import Digest
 from app.checkpoint.folder import intact, newest_first
-from app.checkpoint.manifest import Checkpoint
+from app.checkpoint.manifest import MANIFEST, Checkpoint
 from app.checkpoint.outputs import Outputs
-from app.config import Config
+from app.config import Config, ModelConfig
+from app.data.chat.template import load_template
 from app.messages import UserError
+from app.migrations import trained_stop_ids
+from app.model.description import ModelDescription
+from app.model.vocabulary import NewTokens, add_tokens
+from app.model.weights.loading import generation_stop_ids, load_tokenizer
 
 
 @dataclass(frozen=True)
@@ -19,13 +28,11 @@ class SavedRun:
     @classmethod
     def open(cls, run: str, step: str | None) -> "SavedRun":
         """`run` is a run's folder, or a checkpoint's inside it. Nothing is written, so the run may be under way."""
-        folder = Path(run).expanduser().absolute()
-        if (folder / "checkpoint.json").exists():
-            folder, step = folder.parents[1], step or folder.name.removeprefix("step-")
-        outputs = Outputs(folder)
-        if not outputs.config.exists():
-            raise UserError(f"{folder} is not a run's folder: it has no {outputs.config.name}.")
-        return cls(outputs, outputs.saved_config(), _chosen(outputs, step))
+        outputs, config = open_run(run)
+        if (Path(run).expanduser() / MANIFEST).exists():
+            step = step or Path(run).expanduser().absolute().name.removeprefix("step-")
+        checkpoint = _chosen(outputs, step)
+        return cls(outputs, checkpoint.run.fingerprint.as_begun(config), checkpoint)
 
 
 def _chosen(outputs: Outputs, step: str | None) -> Checkpoint:
@@ -47,3 +54,46 @@ def _chosen(outputs: Outputs, step: str | None) -> Checkpoint:
     if (found := intact(wanted)) is None:
         raise UserError(f"The checkpoint of step {int(step)} cannot be read. Set another export.step.")
     return found
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    config: Config
+    tokenizer: PreTrainedTokenizerBase
+    tokens: NewTokens
+    stop_ids: list[int]
+
+    @classmethod
+    def of(cls, run: SavedRun, model: ModelConfig, template: str | None) -> "SavedModel":
+        """Verify the run's base, whose place now is in `model`. `template` is for a checkpoint that lacks its own."""
+        saved, config = run.checkpoint.run, run.config
+        if model.name_or_path.startswith(("/", ".")) and not Path(model.name_or_path).exists():
+            raise UserError(f"The run's base model, {model.name_or_path}, is not here. Set model.name_or_path to it.")
+        model = replace(ModelDescription(model).source, special_tokens=config.model.special_tokens)
+        dataset = replace(config.dataset, chat_template=template or saved.chat_template or config.dataset.chat_template)
+        config = replace(config, model=model, dataset=dataset)
+
+        original, tokenizer = load_tokenizer(model), load_tokenizer(model)
+        add_tokens(tokenizer, model.add_tokens, dataset.chat_template, model.special_tokens)
+        if dataset.chat_template is not None:
+            tokenizer.chat_template = load_template(dataset.chat_template)
+        _require_same_base(run, config, tokenizer)
+        own_stops = generation_stop_ids(model)
+        first_stops = trained_stop_ids(dataset, tokenizer, own_stops) if saved.stop_ids is None else saved.stop_ids
+        tokens = NewTokens.find(original, tokenizer, first_stops, own_stops)
+        return cls(config, tokenizer, tokens, sorted({*first_stops, *run.checkpoint.progress.stream_stop_ids}))
+
+
+def _require_same_base(run: SavedRun, config: Config, tokenizer: PreTrainedTokenizerBase) -> None:
+    adapter = config.lora.start_from
+    different = run.checkpoint.run.fingerprint.base_changes(config.model, adapter, tokenizer)
+    if Digest.adapter in different:
+        raise UserError(
+            f"The adapter in {adapter} has changed since the run began from it. Copy the one that it began from to "
+            f"{run.outputs.folder / START_ADAPTER}."
+        )
+    if different:
+        raise UserError(
+            f"{config.model.name_or_path} is not what the run started from. What differs: {'; '.join(different)}. "
+            "Set model.name_or_path to the run's own base, and dataset.chat_template to its template if it had one."
+        )

@@ -1,4 +1,4 @@
-"""Writes checkpoints, one at a time, and beside the training if asked to."""
+"""This module writes checkpoints one at a time, in the background if asked to."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
@@ -8,13 +8,13 @@ from typing import Any, Self
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from app.atomic import partial_of, published_folder, sync
-from app.checkpoint.disk import explained
-from app.checkpoint.folder import describe, prune
+from app.checkpoint.folder import describe, explained, prune
 from app.checkpoint.manifest import Checkpoint, Files, Progress, write_manifest
 from app.checkpoint.resume import StartState
 from app.checkpoint.state import TrainState
 from app.config import CheckpointConfig
+from app.config.schedule import Interval
+from app.files import partial_of, published_folder, sync
 from app.messages import warn
 from app.parallel.mesh import Mesh
 
@@ -24,6 +24,7 @@ class Saver:
 
     def __init__(self, state: TrainState, start: StartState, config: CheckpointConfig, mesh: Mesh) -> None:
         self._state, self._start, self._config, self._mesh = state, start, config, mesh
+        self._every = Interval.of(config.every)
         self._writes = mesh.topology.sharded or mesh.is_main
         self._group = mesh.new_host_group() if mesh.topology.sharded else None
         self._thread = ThreadPoolExecutor(1)
@@ -36,13 +37,16 @@ class Saver:
     def __exit__(self, *_: object) -> None:
         self._thread.shutdown()  # a checkpoint that is under way is worth having, above all after a failure
 
-    def save_if_due(self, progress: Progress, stops_early: bool = False) -> None:
-        """Also raises the error of any earlier save that has failed in the background."""
+    def save_if_due(self, progress: Progress, stops_early: bool = False, ends_epoch: bool = False) -> None:
+        """Save if a checkpoint is due, and raise the error of any earlier save that has failed in the background."""
         if self._writing is not None and self._writing.done():
             self.wait()
-        every, is_last = self._config.every, stops_early or progress.step == self._start.run.steps
-        periodic = every is not None and progress.step > 0 and (is_last or progress.step % every == 0)
-        if periodic or progress.best_step == progress.step:
+        step = progress.step
+        run = self._start.run
+        is_last = stops_early or step == run.steps
+        is_milestone = is_last or step == run.stable_steps
+        periodic = self._every is not None and (is_milestone or self._every.is_due(step, run.steps, ends_epoch))
+        if (periodic and step > 0) or (progress.best_saved is not None and progress.best_saved.step == step):
             self.save(progress, background=self._config.background and not is_last)
 
     def save(self, progress: Progress, background: bool = False) -> None:
@@ -75,12 +79,13 @@ class Saver:
             dcp.save(contents, storage_writer=writer, process_group=self._group, no_dist=self._group is None)
             files = self._all_files(partial)
             if main:
-                sync(outputs.metrics)  # which must reach at least as far as the checkpoint
+                sync(outputs.metrics)  # the metrics must reach at least as far as the checkpoint
                 write_manifest(Checkpoint(partial, self._start.run, progress, files))
         if main:
             try:
-                best = None if progress.best_step is None else outputs.checkpoint(progress.best_step)
-                prune(outputs.checkpoints, self._config.keep, best)
+                best = None if progress.best_saved is None else progress.best_saved.step
+                protected = [step for step in (best, self._start.run.stable_steps) if step is not None]
+                prune(outputs.checkpoints, self._config.kept, list(map(outputs.checkpoint, protected)))
             except OSError as error:
                 warn(f"Could not remove an old checkpoint, {error.filename}: {error.strerror}.")
         if self._group is not None:

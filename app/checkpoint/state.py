@@ -1,4 +1,4 @@
-"""The contents of a checkpoint, in `torch.distributed.checkpoint`'s format, under names that no layout changes."""
+"""This module gathers and restores a checkpoint's contents, in DCP's format, under names that no layout changes."""
 
 import copy
 import pickle
@@ -11,9 +11,11 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
-from app.checkpoint.disk import explained
+from app.checkpoint.folder import explained
 from app.messages import UserError
-from app.model.weights import local_part
+from app.migrations import in_text_model
+from app.model.traits import ModelTraits
+from app.model.weights.reading import local_part
 from app.parallel.mesh import Mesh
 
 # One process is how a replicated model is meant to be saved, and how any is loaded.
@@ -23,7 +25,7 @@ _GROUPS = "optimizer_groups"
 
 
 class TrainState:
-    """`model/NAME`, `optimizer/NAME/FIELD` and `random/RANK/DEVICE`. Frozen weights are the base model's."""
+    """The keys are `model/NAME`, `optimizer/NAME/FIELD` and `random/RANK/DEVICE`. Frozen weights are not saved."""
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, mesh: Mesh) -> None:
         """The optimizer must not have taken a step."""
@@ -48,7 +50,7 @@ class TrainState:
         return contents
 
     def restore(self, folder: Path, seed: int) -> None:
-        """`seed` is for ranks that are not those which saved."""
+        """Load a checkpoint. `seed` seeds the random generators if the ranks are not the ones that saved it."""
         mesh, optimizer = self._mesh, self._optimizer
         reader = CheckpointReader(folder)
         saved = reader.names
@@ -83,7 +85,7 @@ class TrainState:
 
     def require_finite(self, contents: dict[str, Any], step: int) -> None:
         """A finite gradient can still overflow a weight or the optimizer's state."""
-        buffers = {f"model/{name}" for name, _ in self._model.named_buffers()}  # which may be limits, and infinite
+        buffers = {f"model/{name}" for name, _ in self._model.named_buffers()}  # a buffer may be an infinite bound
         values = (value for name, value in contents.items() if name not in buffers)
         tensors = (value for value in values if isinstance(value, Tensor) and value.is_floating_point())
         local = map(local_part, tensors)
@@ -106,7 +108,7 @@ class TrainState:
         }
 
     def _group_settings(self) -> list[dict[str, Any]]:
-        """Without the learning rate, which follows the schedule."""
+        """Return the parameter groups' settings, without the learning rate, which follows the schedule."""
         groups = self._optimizer.param_groups
         return [{key: value for key, value in group.items() if key not in ("params", "lr")} for group in groups]
 
@@ -116,7 +118,10 @@ class TrainState:
 
 
 def load_weights(model: nn.Module, folder: Path) -> None:
-    CheckpointReader(folder).load_into(_weights(model))
+    """A run on text alone saved no vision tower. If it is scored on images, the tower stays as it was built."""
+    reader = CheckpointReader(folder)
+    of_vision = tuple(f"model/{name}." for name in ModelTraits(model).vision_parts)
+    reader.load_into({k: v for k, v in _weights(model).items() if k in reader.names or not k.startswith(of_vision)})
 
 
 def _weights(model: nn.Module) -> dict[str, Tensor]:
@@ -127,7 +132,7 @@ def _weights(model: nn.Module) -> dict[str, Tensor]:
 
 
 class CheckpointReader(dcp.FileSystemReader):
-    """Reads the metadata once. It describes every shard of every tensor, and an export loads tensors one by one."""
+    """The metadata is read once, since it describes every shard of every tensor, and an export loads them singly."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
@@ -143,8 +148,3 @@ class CheckpointReader(dcp.FileSystemReader):
         with explained(f"load {self.path}"):
             dcp.load(wanted, storage_reader=self, no_dist=True)
         contents.update({name: wanted[names[name]] for name in contents})
-
-
-def in_text_model(name: str) -> str:
-    """The first release trained some wrappers, such as Qwen3.5, as their text model, whose names are shorter."""
-    return name.replace("language_model.", "", 1)

@@ -1,6 +1,6 @@
-"""Where an export finds a run's tensors: in the model on its ranks, or in a checkpoint.
+"""This module gives an export the run's tensors, from the model on its ranks or from a checkpoint.
 
-They go by the base model's names, and an adapter's by their own. Each is fetched on demand, whole and to the host.
+Base tensors have the names that they have without an adapter. Each is fetched on demand, whole and to the host.
 """
 
 from collections.abc import Iterator, Mapping
@@ -12,15 +12,15 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from app.checkpoint.state import CheckpointReader, in_text_model
-from app.model.lora import plain_tensors
-from app.model.weights import gathered
+from app.model.adapters.lora import plain_tensors
+from app.model.weights.reading import gathered
 
 
 class ModelValues(Mapping[str, Tensor]):
     needs_all_ranks = False
-    """Whether every rank must ask for the same tensors, in the same order."""
+    """If this is true, every rank must ask for the same tensors in the same order."""
     is_held_whole = False
-    """Whether this process has room for the whole model in fp32."""
+    """This is true if the process has room for the whole model in fp32."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model, self._tensors = model, plain_tensors(model)

@@ -1,1 +1,1 @@
-"""The command line. Nothing here imports torch, so help and mistakes come back at once."""
+"""This package reads the command line. Nothing here imports torch, so help and errors come back at once."""

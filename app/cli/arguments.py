@@ -1,4 +1,4 @@
-"""A command line as people type it, in the order and the quotes that Hydra wants."""
+"""This module rewrites a command line, as people type it, into the order and the quoting that Hydra needs."""
 
 import itertools
 import re
@@ -16,11 +16,13 @@ _FLAGS_WITH_VALUE = {"-c", "--cfg", "-p", "--package", "--experimental-rerun"}
 _FLAGS_WITH_VALUE |= {"-cp", "--config-path", "-cn", "--config-name", "-cd", "--config-dir"}
 _HYDRA_FLAGS = _FLAGS_WITH_VALUE | {"--help", "--hydra-help", "--version", "--resolve", "--run", "--multirun"}
 _HYDRA_FLAGS |= {"--shell-completion", "--info"}
+# These settings hold prose, in which a comma or a brace is text. A value in quotes of its own is left to Hydra.
+_PROSE = re.compile(r"""(\+{0,2}dataset\.(?:\w+\.\w+\.)?(?:system|prompt_template)=)(?!null$|['"])(.+)""", re.S)
 _SWEEP_FUNCTION = re.compile(r"(choice|range|interval|glob|tag|sort|shuffle|int|float|str|bool)\(")
 
 
 def flags_last(arguments: Sequence[str]) -> list[str]:
-    """Hydra's parser takes the overrides as one unbroken run, so a flag among them would end it."""
+    """Move the flags to the end. Hydra's parser takes the overrides as one unbroken run, which a flag would end."""
     overrides: list[str] = []
     flags: list[str] = []
     for before, argument in itertools.pairwise(["", *arguments]):
@@ -31,7 +33,7 @@ def flags_last(arguments: Sequence[str]) -> list[str]:
 
 
 def require_no_trainer_flags(arguments: Sequence[str]) -> None:
-    """Other trainers take their settings as flags, such as --learning_rate 2e-5."""
+    """Refuse a setting that is written as a flag, as other trainers take it: --learning_rate 2e-5."""
     for argument in arguments:
         name = argument.partition("=")[0]
         if name.startswith("--") and not any(flag.startswith(name) for flag in _HYDRA_FLAGS):
@@ -42,7 +44,7 @@ def require_no_trainer_flags(arguments: Sequence[str]) -> None:
 
 
 def quoted(arguments: Sequence[str]) -> list[str]:
-    """Only what Hydra would refuse is changed: `train[:10%]`, `<|im_end|>`, `~/x`, text that is not ASCII."""
+    """Quote only the values that Hydra would refuse: `train[:10%]`, `<|im_end|>`, `~/x`, text that is not ASCII."""
     return [_override(argument, is_sweep(arguments)) for argument in arguments]
 
 
@@ -51,6 +53,8 @@ def is_sweep(arguments: Sequence[str]) -> bool:
 
 
 def _override(argument: str, sweeping: bool) -> str:
+    if not sweeping and (prose := _PROSE.fullmatch(argument)):
+        return prose[1] + _quote(prose[2])
     match = _OVERRIDE.fullmatch(argument)
     if match is None or argument.startswith("-") or _parses(argument) or _SWEEP_FUNCTION.match(match[2]):
         return argument

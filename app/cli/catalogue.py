@@ -1,4 +1,4 @@
-"""The groups and recipes that there are to choose from."""
+"""This module finds the config groups and the recipes, gives them to Hydra, and lists them in the help."""
 
 import functools
 import re
@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from app.config import Config
-from app.config.suggestions import schema_keys, unknown_key
+from app.config.suggestions import schema_keys, unknown_keys
 from app.messages import UserError, say
 
 _PACKAGE = Path(__file__).parents[1]
@@ -43,8 +43,29 @@ _COMMON = {
 }
 
 
+def _if_bundled(value: Any, *paths: object) -> Any:
+    """Keep a setting of the bundled sample from applying to the user's own files."""
+    return value if paths[0] and all(path is None or str(path).startswith("bundled:") for path in paths) else None
+
+
+OmegaConf.register_new_resolver("if_bundled", _if_bundled, replace=True)
+
+
+@functools.cache
+def preset_models() -> frozenset[str]:
+    """Return the hub ids that the `model` group names. They are known to be whole models, without asking the hub."""
+    return frozenset(yaml.safe_load(path.read_bytes())["name_or_path"] for path in CONF.glob("model/*.yaml"))
+
+
+def group_keys(group: str, choice: str) -> list[str]:
+    """Return the dotted keys that a group's choice sets, or none if there is no such choice."""
+    if choice not in _groups().get(group, ()):
+        return []
+    return [f"{group}.{key}" for key in OmegaConf.load(CONF / group / f"{choice}.yaml")]  # type: ignore[str-bytes-safe]
+
+
 def defaults() -> DictConfig:
-    """The schema's values without its types. Hydra merges plain values, and `typed` then reports any mistake."""
+    """Return the schema's defaults without its types. Hydra merges plain values, and `typed` reports any mistake."""
     return OmegaConf.create(_plain_defaults())
 
 
@@ -54,14 +75,15 @@ def _plain_defaults() -> dict[str, Any]:
 
 
 def register(arguments: Sequence[str]) -> list[str]:
-    """Give Hydra the schema and the recipes, the user's own among them. Returns the arguments for Hydra.
+    """Give Hydra the schema and the recipes, the user's own among them, and return the arguments for Hydra.
 
     Without a `recipe` group, `+recipe=x` would pass silently.
     """
     ConfigStore.instance().store(name="schema", node=defaults())
-    for path in sorted(RECIPES.glob("*.yaml")):
-        _store(path.stem, path)
     strict = not _searches_elsewhere(arguments)
+    if not strict or any("recipe" in argument or argument.startswith("-") for argument in arguments):
+        for path in sorted(RECIPES.glob("*.yaml")):
+            _store(path.stem, path)
     return [
         "+recipe=" + ",".join(_find(name.strip("'"), strict) for name in match[1].split(","))
         if (match := _RECIPE.fullmatch(argument)) and (strict or argument.startswith("+"))
@@ -71,11 +93,17 @@ def register(arguments: Sequence[str]) -> list[str]:
 
 
 def require_known(arguments: Sequence[str]) -> list[str]:
-    """Of a misspelt key, Hydra would advise adding it with a plus. Returns the arguments for Hydra."""
-    return list(arguments) if _searches_elsewhere(arguments) else [_known(argument) for argument in arguments]
+    """Return the arguments for Hydra, but refuse a misspelt key, which Hydra would advise adding with a plus."""
+    if _searches_elsewhere(arguments):
+        return list(arguments)
+    known = {argument: _known(argument) for argument in arguments}
+    if unknown := [argument.partition("=")[0] for argument, form in known.items() if form is None]:
+        raise UserError(unknown_keys(dict.fromkeys(unknown, ())))
+    return [known[argument] or argument for argument in arguments]
 
 
-def _known(argument: str) -> str:
+def _known(argument: str) -> str | None:
+    """Return the argument as Hydra needs it, or None if its key does not exist."""
     key, _, value = argument.partition("=")
     if not re.match(r"[\w.]+=", argument) or key.startswith("hydra."):
         return argument
@@ -86,12 +114,12 @@ def _known(argument: str) -> str:
             raise UserError(f"There is no {key} {min(unknown)}. {choices}")
         if key in _PATH_KEYS and re.fullmatch(r"[\w-]*[./][\w./-]*", value) and not value.endswith(".yaml"):
             raise UserError(f"{key}= chooses a preset. {choices} For your own, write {_PATH_KEYS[key]}={value}")
-    # A setting, a group of settings, or a key inside a setting that is a mapping or a list.
+    # The key may be a setting, a group of settings, or an item of a setting that is a mapping or a list.
     if any(f"{key}.".startswith(f"{own}.") or own.startswith(f"{key}.") for own in keys):
         return argument
     if f"{key.partition('.')[0]}._target_" in keys:
         return f"++{argument}"  # it may be an option of the user's own code, which only the composed config shows
-    raise UserError(unknown_key(key))
+    return None
 
 
 def help_text(usage: str) -> str:
@@ -123,7 +151,7 @@ def _recipes() -> dict[str, Path]:
 
 
 def _find(name: str, strict: bool) -> str:
-    """The name under which Hydra now knows this recipe."""
+    """Find a recipe by its name or path, register it with Hydra, and return the name that it has there."""
     recipes = _recipes()
     path = Path(name).expanduser()
     if path.suffix in (".yaml", ".yml") and path.is_file():
@@ -151,6 +179,6 @@ def _store(name: str, path: Path) -> None:
 
 
 def _summary(path: Path) -> str:
-    """The first sentence of its opening comment."""
+    """Return the first sentence of a recipe's opening comment."""
     opening = path.read_text(encoding="utf-8-sig", errors="replace").partition("\n")[0]
     return opening[1:].strip().partition(". ")[0].rstrip(".") if opening.startswith("#") else ""

@@ -1,4 +1,4 @@
-"""What the commands share: Hydra composes the config, and a user's mistake ends without a traceback."""
+"""Every command runs through here: Hydra composes the config, and a user's mistake ends without a traceback."""
 
 import math
 import os
@@ -16,28 +16,31 @@ from omegaconf import DictConfig, OmegaConf
 
 from app.cli.arguments import is_sweep
 from app.cli.catalogue import CONF, help_text
-from app.cli.composition import for_hydra, to_config
+from app.cli.composition import Completion, as_given, for_hydra, resuming, to_config
 from app.cli.sweeping import swept_keys, varies
 from app.config import Config
 from app.messages import UserError, closed_pipe, command_output, printable
 
 
-def run(command: Callable[[Config], Any], config_name: str, usage: str | None) -> None:
+def run(command: Callable[[Config], Any], config_name: str, usage: str | None, complete: Completion = resuming) -> None:
     """Run a command once, or once for each job of a sweep."""
     with command_output():
         if {"-h", "--help"} & set(sys.argv):
             print(printable(help_text(usage or "")))
         else:
-            _run_jobs(command, config_name)
+            _run_jobs(command, config_name, complete)
 
 
-def _run_jobs(command: Callable[[Config], Any], config_name: str) -> None:
+def _run_jobs(command: Callable[[Config], Any], config_name: str, complete: Completion) -> None:
     failures: list[UserError] = []
 
     def job(composed: DictConfig) -> Any:
         try:
             _separate_sweep_jobs(composed)
-            return command(to_config(composed))
+            settings = HydraConfig.get()
+            # A job of a sweep has yet to find its folder, so it cannot know whether it resumes.
+            is_unplaced = settings.mode is RunMode.MULTIRUN and complete is resuming
+            return command(to_config(composed, list(settings.overrides.task), as_given if is_unplaced else complete))
         except BrokenPipeError:
             sys.exit(closed_pipe())  # Hydra would print a traceback
         except UserError as error:
@@ -62,7 +65,7 @@ def _run_jobs(command: Callable[[Config], Any], config_name: str) -> None:
 
 
 def _require_room_for_hydra() -> None:
-    """It makes a folder for each job before the job can say anything, whatever `output_dir` is."""
+    """Check that Hydra can make its job folder, which it does before the job starts, whatever `output_dir` is."""
     key, folder = ("hydra.sweep.dir", "multirun") if is_sweep(sys.argv) else ("hydra.run.dir", "outputs")
     if any(argument.startswith((key, "hydra/", "--c", "-c", "--info", "--hydra")) for argument in sys.argv):
         return

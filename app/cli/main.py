@@ -1,4 +1,4 @@
-"""spanloom COMMAND [overrides]: the same as python -m app.COMMAND."""
+"""`spanloom COMMAND [overrides]` does the same as `python -m app.COMMAND`."""
 
 import runpy
 import sys
@@ -11,6 +11,11 @@ _COMMANDS = {
     "prepare": "Tokenize the data ahead of the job",
     "evaluate": "Score a model, an adapter or a checkpoint on any data",
     "export": "Write a run's checkpoint as a model or an adapter",
+    "chat": "Talk to a model, an adapter or a checkpoint",
+    "generate": "Sample answers to a data set's prompts, score them and keep the best",
+    "compare": "Compare runs or evaluations, with an interval for each difference",
+    "convert": "Print the recipe for a TRL, Axolotl or LLaMA-Factory config",
+    "sync": "Send a run's metrics to MLflow or TensorBoard",
     "conformance": "Check the loss masks of a folder of chat templates",
 }
 

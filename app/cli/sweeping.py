@@ -1,4 +1,4 @@
-"""What differs between the jobs of a Hydra sweep."""
+"""This module finds what differs between the jobs of a Hydra sweep, and which way the sweeper optimizes."""
 
 import re
 import sys
@@ -10,7 +10,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
 _REFERENCE = re.compile(r"\$\{\s*([\w.:]+)")
-# Of the interpolations that are not keys of the config, those that differ from job to job, or may.
+# These interpolations are not keys of the config, and may differ from job to job.
 _PER_JOB = (
     *("hydra:job.num", "hydra:job.id", "hydra:job.override_dirname", "hydra:runtime.output_dir"),
     *("hydra:runtime.choices", "hydra:sweep.subdir", "hydra:overrides", "hydra.job", "now:", "."),
@@ -18,7 +18,7 @@ _PER_JOB = (
 
 
 def swept_keys() -> set[str]:
-    """Keys and groups, from the command line and from `hydra.sweeper.params`."""
+    """Return the swept keys and groups, from the command line and from `hydra.sweeper.params`."""
     params = OmegaConf.select(HydraConfig.get(), "sweeper.params") or {}  # type: ignore[arg-type]
     given = [argument for argument in sys.argv[1:] if re.match(r"\+{0,2}[\w.@/]+=", argument)]
     overrides = OverridesParser.create().parse_overrides([*given, *(f"{key}={params[key]}" for key in params)])
@@ -26,7 +26,7 @@ def swept_keys() -> set[str]:
 
 
 def sweeper_maximizes() -> bool:
-    """By the settings of Optuna's, Nevergrad's and Ax's plugins. Any other is taken to minimise."""
+    """Tell whether an Optuna, Nevergrad or Ax sweeper is set to maximize. Any other sweeper is taken to minimize."""
     settings: Any = HydraConfig.get()
     direction, maximize, minimize = (
         OmegaConf.select(settings, f"sweeper.{key}")
@@ -36,7 +36,7 @@ def sweeper_maximizes() -> bool:
 
 
 def varies(composed: DictConfig, key: str, swept: Collection[str]) -> bool:
-    """Whether the key is swept, or its interpolations lead to one that is."""
+    """Tell whether the key is swept, or its interpolations lead to a value that may differ between jobs."""
     raw, pending, seen = OmegaConf.to_container(composed), [key], set[str]()
     while pending:
         key = pending.pop()

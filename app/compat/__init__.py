@@ -1,1 +1,1 @@
-"""Names that are private to torch, or that only some of its supported versions have."""
+"""This package wraps names that are private to torch, torchao or transformers, or that only some versions have."""

@@ -1,4 +1,4 @@
-"""torchao's 8-bit Adam, one tensor at a time. Its optimizer classes would choose the blocks by each rank's shard."""
+"""This module runs torchao's 8-bit Adam per tensor, as its optimizers would choose the blocks by each rank's shard."""
 
 import functools
 import warnings
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def as_quantized(codes: Tensor, scales: Tensor, signed: bool) -> Tensor:
-    """A flat view of a moment, which is dequantized when it is read and quantized when it is written."""
+    """Return a flat view of a moment, which is dequantized when it is read and quantized when it is written."""
     from torchao.optim.subclass_8bit import OptimState8bit
 
     return OptimState8bit(codes.view(-1), scales.view(-1), _code_values(signed, codes.device), signed, torch.float32)
@@ -24,7 +24,7 @@ def _code_values(signed: bool, device: torch.device) -> Tensor:
 
 @functools.cache
 def adamw_update(compiled: bool) -> Callable[..., None]:
-    """Takes a weight, its gradient, the step, both moments, the learning rate, both betas, the decay and epsilon."""
+    """Return the function that updates one weight. Its `settings` are the lr, both betas, weight decay and epsilon."""
     from torch._dynamo.utils import disable_cache_limit
     from torchao.optim.adam import single_param_adam
 

@@ -1,4 +1,4 @@
-"""Fused attention kernels, with the forward and backward passes as separate calls."""
+"""This module wraps torch's fused attention kernels, with the forward and backward passes as separate calls."""
 
 import importlib.util
 import warnings
@@ -9,12 +9,12 @@ from torch.nn import attention
 from torch.torch_version import TorchVersion
 
 _TORCH = TorchVersion(torch.__version__)
-# Each FlashAttention's name in torch, with its package and the module that torch imports from that.
+# torch's name for each FlashAttention maps to its package, and to the module that torch imports from the package.
 _FLASH_PACKAGES = {"FA3": ("flash-attn-3", "flash_attn_interface"), "FA4": ("flash-attn-4", "flash_attn.cute")}
 _flash_in_use: str | None = None
 
 FLASH_LSE_IS_PADDED = torch.version.hip is not None and _TORCH < "2.13"
-"""Whether FlashAttention's log-sum-exp is [segments, heads, longest], and not [heads, tokens]."""
+"""On ROCm before torch 2.13, FlashAttention's log-sum-exp is [segments, heads, longest], and not [heads, tokens]."""
 
 # These take [1, heads, tokens, dim]. The first also returns the log-sum-exp, which the second needs.
 cpu_flash_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -22,7 +22,7 @@ cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_
 softmax_backward = torch.ops.aten._softmax_backward_data
 
 Offsets = tuple[Tensor, Tensor, int, int]
-"""`cu_seq_q`, `cu_seq_k`, `max_q` and `max_k`."""
+"""A variable-length kernel takes these as `cu_seq_q`, `cu_seq_k`, `max_q` and `max_k`."""
 
 
 def flash_obstacle(name: str) -> str | None:
@@ -32,7 +32,7 @@ def flash_obstacle(name: str) -> str | None:
         return "it needs torch 2.13"
     try:
         is_installed = importlib.util.find_spec(module) is not None
-    except ImportError:  # of the package that the module lies in
+    except ImportError:  # the module's parent package is missing
         is_installed = False
     return None if is_installed else f"{package} is not installed"
 
@@ -67,7 +67,7 @@ def flash_forward(
 def flash_backward(
     grad: Tensor, saved: tuple[Tensor, ...], offsets: Offsets, scale: float, window: tuple[int, int]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`saved` is the query, key, value, output and log-sum-exp."""
+    """Return the gradients of the query, key and value. `saved` holds those three, the output and the log-sum-exp."""
     settings = {"scale": scale, "window_size_left": window[0], "window_size_right": window[1]}
     random_state = _no_dropout(grad), torch.empty(0, device=grad.device)
     return torch.ops.aten._flash_attention_backward(
@@ -76,7 +76,7 @@ def flash_backward(
 
 
 def caches_cudnn_plans() -> bool:
-    """Tell whether cuDNN's attention over segments keeps its plans. At first torch built one anew for every call."""
+    """Tell whether cuDNN's variable-length attention caches its plans. Older versions build one for every call."""
     return _TORCH >= "2.16" and (torch.backends.cudnn.version() or 0) >= 91800
 
 
@@ -89,7 +89,7 @@ def cudnn_forward(query: Tensor, key: Tensor, value: Tensor, offsets: Offsets, s
 def cudnn_backward(
     grad: Tensor, saved: tuple[Tensor, ...], offsets: Offsets, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`saved` is the query, key, value, output and log-sum-exp."""
+    """Return the gradients of the query, key and value. `saved` holds those three, the output and the log-sum-exp."""
     seed = _no_dropout(grad)
     return torch.ops.aten._cudnn_attention_backward(grad, *saved, seed, seed, None, *offsets, 0.0, True, scale=scale)
 
@@ -99,7 +99,7 @@ def _no_dropout(beside: Tensor) -> Tensor:
 
 
 def efficient_varlen(query: Tensor, key: Tensor, value: Tensor, offsets: Offsets, scale: float, causal: bool) -> Tensor:
-    """SDPA's memory-efficient kernel, as torch calls it for jagged tensors. Autograd can differentiate it."""
+    """Run SDPA's memory-efficient kernel, as torch does for jagged tensors. Autograd can differentiate it."""
     mask = 2 if causal else 0  # 2 aligns the diagonal to the bottom right
     batched = (tensor.contiguous()[None] for tensor in (query, key, value))
     return torch.ops.aten._efficient_attention_forward(*batched, None, *offsets, 0.0, mask, True, scale=scale)[0][0]

@@ -1,4 +1,4 @@
-"""What building, reading and writing a model needs of transformers' private names."""
+"""This module wraps the private names of transformers that are needed to build, load and save a model."""
 
 import inspect
 from collections import Counter
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import Cache, GenerationMixin, PreTrainedModel
+from transformers import Cache, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 
@@ -24,14 +24,25 @@ def can_replace_attention(model: PreTrainedModel) -> bool:
 
 
 def cache_argument(cache: Cache) -> dict[str, Cache]:
-    """For `generate`. Newer versions of transformers have renamed it, and warn of the old name."""
+    """Return the keyword argument that gives `generate` a cache. Newer transformers rename it, and warn of the old."""
     is_renamed = "cache" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
     return {"cache" if is_renamed else "past_key_values": cache}
 
 
 def find_file(model: str, name: str, revision: str | None, required: bool) -> str | None:
-    """A file of a model's folder or repository, downloaded if need be."""
+    """Return the path of a file in a model's folder or Hub repository, and download the file if need be."""
     return cached_file(model, name, revision=revision, _raise_exceptions_for_missing_entries=required)
+
+
+def fetches_own_code(auto: Any, config: PreTrainedConfig) -> bool:
+    """Return whether `auto.from_config` would fetch the model's code from the model's own repository.
+
+    Only then does it take a `code_revision`. Once it has fetched a class, it keeps that for the config's type.
+    """
+    reference = (getattr(config, "auto_map", None) or {}).get(auto.__name__)
+    known = auto._model_mapping.get(type(config), None)
+    is_fetched = known is not None and not known.__module__.startswith("transformers.")
+    return reference is not None and "--" not in reference and not is_fetched
 
 
 def load_stored(model: PreTrainedModel, stored: Mapping[str, Any], dtype: torch.dtype) -> None:
@@ -44,25 +55,25 @@ def load_stored(model: PreTrainedModel, stored: Mapping[str, Any], dtype: torch.
 
 
 def as_stored(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The inverse: under the names and shapes that the model's own files have."""
+    """Return the tensors under the names and shapes of the model's checkpoint files, which undoes `load_stored`."""
     from transformers.core_model_loading import revert_weight_conversion
 
     return revert_weight_conversion(model, tensors)
 
 
 class StoredName(NamedTuple):
-    """What becomes of one of a checkpoint's tensors as it is loaded."""
+    """A stored name says where one of a checkpoint's tensors goes as it is loaded."""
 
     target: str
-    """The model's tensor that it goes into, or the first of several."""
+    """The stored tensor goes into this tensor of the model. If it goes into several, this is the first."""
     pattern: str | None
-    """Of the conversion, such as fusing experts. None if it is only renamed."""
+    """The pattern identifies the conversion, such as fusing experts. It is None if the tensor is only renamed."""
     number: int
-    """Among the tensors with the same target and pattern."""
+    """Tensors with the same target and pattern are numbered from 0, in the natural order of their names."""
 
 
 def stored_names(model: PreTrainedModel, names: Iterable[str]) -> dict[str, StoredName]:
-    """Of those that the model loads."""
+    """Map each of a checkpoint's tensor names to its place in the model. Names that do not load are left out."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
@@ -80,7 +91,7 @@ def stored_names(model: PreTrainedModel, names: Iterable[str]) -> dict[str, Stor
 
 
 def renamed_on_loading(model: PreTrainedModel, name: str) -> str:
-    """What peft makes of the name of one of an adapter's tensors."""
+    """Return the name that peft gives an adapter's tensor as it loads the adapter."""
     from transformers.core_model_loading import rename_source_key
 
     return rename_source_key(name, _renamings(model), [])[0]
@@ -94,7 +105,7 @@ def _renamings(model: PreTrainedModel) -> list[Any]:
 
 
 def surviving_names(model: PreTrainedModel, names: Iterable[str]) -> dict[str, str]:
-    """For each of an adapter's tensors, the name to save it under. One that has none is left out.
+    """Map each of an adapter's tensors to a saved name that peft loads correctly. A tensor with none is left out.
 
     peft applies the renamings that are meant for a checkpoint's tensors to an adapter's too, which spoils some.
     """

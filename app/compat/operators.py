@@ -1,4 +1,4 @@
-"""What custom operators and compiled layers need of torch's private names."""
+"""This module wraps the private names of torch that custom operators and compiled layers need."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,18 +1,21 @@
-"""The settings that decide which records make each optimizer step."""
+"""These settings decide which records make each optimizer step."""
 
 from dataclasses import dataclass
+from fractions import Fraction
 
 from app.config.schema import DEFAULT_BATCH_SIZE, DEFAULT_ROW_TOKENS, Config, Layout
+
+_LONGEST_DEFAULT = 2**24  # for a model that states no context, such as a Mamba
 
 
 @dataclass(frozen=True)
 class BatchSettings:
-    """With the data, these decide a step's records. A step is `tokens` tokens if that is set, or else `records`."""
+    """These settings and the data decide a step's records. Its size is `tokens` if that is set, or else `records`."""
 
     records: int = DEFAULT_BATCH_SIZE
     tokens: int | None = None
     row_tokens: int | None = None
-    """If set, the epoch is packed ahead into rows of this length."""
+    """If set, the epoch is packed ahead into rows of this length, unless it has a longer sample."""
     shuffle: bool = True
     seed: int = 0
     bucket_records: int | None = None
@@ -34,9 +37,9 @@ class BatchSettings:
 
 @dataclass(frozen=True)
 class RunLength:
-    epochs: int = 1
+    epochs: int | Fraction = 1
     max_steps: int | None = None
-    """Wins over `epochs`."""
+    """If set, the step limit takes precedence over `epochs`."""
 
 
 def _row_tokens(config: Config) -> int | None:
@@ -45,6 +48,16 @@ def _row_tokens(config: Config) -> int | None:
         return train.row_tokens
     if config.collator.layout is Layout.packed:
         return config.collator.budget
-    # Where `packed` at its default could take these steps, every other collator takes the same ones.
-    fits_default_rows = train.batch_tokens % DEFAULT_ROW_TOKENS == 0 and config.dataset.max_length <= DEFAULT_ROW_TOKENS
-    return DEFAULT_ROW_TOKENS if train.shuffle and fits_default_rows else None
+    # If `packed` could run with its default row length, every other collator uses the same rows, and so the same steps.
+    return DEFAULT_ROW_TOKENS if train.shuffle and train.batch_tokens % DEFAULT_ROW_TOKENS == 0 else None
+
+
+def longest_allowed(config: Config, context: int) -> int:
+    """Return the default `dataset.max_length`: the model's context, or less if a row or a step must hold a sample."""
+    train, collator = config.train, config.collator
+    limits = [context, collator.pad_to_length, train.row_tokens]
+    if collator.layout is Layout.packed:
+        limits.append(collator.budget)
+    if train.bucket_records is not None and train.batch_tokens is not None:
+        limits.append(train.batch_tokens // train.batch_multiple)
+    return min(_LONGEST_DEFAULT, *filter(None, limits))

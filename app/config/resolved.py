@@ -1,9 +1,10 @@
-"""A run's settings with nothing left on auto. The launcher resolves them once, and the ranks only read them."""
+"""The launcher resolves a run's settings once, and nothing changes them. What is chosen later is in `Execution`."""
 
 from dataclasses import dataclass, replace
 
 from app.config.batches import BatchSettings, RunLength
 from app.config.execution import Execution
+from app.config.schedule import epoch_count
 from app.config.schema import (
     CheckpointConfig,
     CollatorConfig,
@@ -25,24 +26,23 @@ from app.messages import UserError
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """All that decides which model is built."""
+    """These settings alone decide which model is built."""
 
     base: ModelConfig
     lora: LoraConfig | None = None
-    """None for full fine-tuning."""
+    """Full fine-tuning has no LoRA settings."""
     bf16: bool = False
     seed: int = 0
     frozen: bool = False
-    """Whether nothing trains, as in a model that is only evaluated."""
+    """No parameter trains in a frozen model, such as one that is only evaluated."""
 
     @classmethod
     def of(cls, config: Config, bf16: bool) -> "ModelSpec":
         lora = config.lora
-        adapter = None if lora.rank is None else replace(lora, alpha=lora.alpha or 2 * lora.rank)
-        base = config.model
-        if config.train.kernels is False and base.head is None and config.routes.head is None:
-            base = replace(base, head=Head.stock)
-        return cls(base, adapter, bf16, config.train.seed)
+        adapter = None
+        if lora.rank is not None:
+            adapter = replace(lora, alpha=lora.alpha or 2 * lora.rank, dropout=lora.dropout or 0.0)
+        return cls(config.model, adapter, bf16, config.train.seed)
 
     @property
     def freezes_weights(self) -> bool:
@@ -63,8 +63,6 @@ class ResolvedConfig:
     length: RunLength
     collator: CollatorConfig
     topology: Topology
-    execution: Execution
-    """The plainest settings at first. The planner's choice replaces them, once the data is tokenized."""
     kernels: bool | None
     routes: RoutesConfig
     objective: ObjectiveConfig
@@ -72,18 +70,12 @@ class ResolvedConfig:
     checkpoint: CheckpointConfig
     export: ExportConfig
     evaluation: EvaluationConfig
-    eval_every: int | None
-    show_answers: int
     given: Config
-    """As the user wrote it. For saving and reporting."""
+    """The config is also kept as the user wrote it, for saving and reporting."""
 
-    def with_execution(self, execution: Execution) -> "ResolvedConfig":
-        collator = replace(self.collator, max_tokens=execution.memory.max_tokens)
-        return replace(self, execution=execution, collator=collator)
-
-    def as_config(self) -> Config:
-        """In the form of config.yaml: the user's settings, with the resolved value of each that was on auto."""
-        given, execution = self.given, self.execution
+    def as_config(self, execution: Execution) -> Config:
+        """Return the user's settings, with the resolved or chosen value of each one that was left to Spanloom."""
+        given = self.given
         train = replace(
             given.train,
             precision=self.model.precision,
@@ -96,20 +88,26 @@ class ResolvedConfig:
         )
         parallel = replace(given.parallel, dp=self.topology.dp)
         routes = replace(given.routes, used=dict(execution.routes), problems=list(execution.problems))
-        return replace(given, collator=self.collator, parallel=parallel, train=train, routes=routes)
+        model = given.model if execution.chunked_head else replace(given.model, head=Head.stock)
+        collator = execution.collator(given.collator)
+        checkpoint = replace(given.checkpoint, keep=given.checkpoint.kept, keep_best=bool(given.checkpoint.keep_best))
+        return replace(
+            given, model=model, collator=collator, parallel=parallel, train=train, routes=routes, checkpoint=checkpoint
+        )
 
 
-def resolve(config: Config, hardware: Hardware | None = None) -> ResolvedConfig:
-    """By default for one node without GPUs."""
+def resolve(
+    config: Config, hardware: Hardware | None = None, sources: DataSources | None = None, trains: bool = True
+) -> ResolvedConfig:
+    """Resolve a config. By default the hardware is one node without GPUs, and the sources are the config's own."""
     hardware, train = hardware or Hardware(), config.train
     return ResolvedConfig(
-        model=ModelSpec.of(config, _uses_bf16(train.precision, hardware, train.dry_run)),
-        data=DataSources.of(config.dataset),
+        model=replace(ModelSpec.of(config, _uses_bf16(train.precision, hardware, train.dry_run)), frozen=not trains),
+        data=sources or DataSources.of(config.dataset),
         batches=BatchSettings.of(config),
-        length=RunLength(train.epochs, train.max_steps),
-        collator=replace(config.collator, max_tokens=config.collator.budget),
+        length=RunLength(epoch_count(train.epochs), train.max_steps),
+        collator=config.collator,
         topology=resolve_topology(config.parallel, hardware, train.dry_run),
-        execution=Execution.given(config),
         kernels=train.kernels,
         routes=config.routes,
         objective=config.objective,
@@ -117,8 +115,6 @@ def resolve(config: Config, hardware: Hardware | None = None) -> ResolvedConfig:
         checkpoint=config.checkpoint,
         export=config.export,
         evaluation=config.evaluation,
-        eval_every=train.eval_every,
-        show_answers=train.show_answers,
         given=config,
     )
 

@@ -1,7 +1,7 @@
-"""The typed schema, which holds every default. docs/configuration.md explains each key.
+"""The typed schema holds every default but the objectives' own.
 
-Four groups take a `_target_`, which names the user's own code, and `options`, which are its arguments. Programs may
-construct these classes by position, so a new field goes at the end.
+docs/configuration.md explains each key. Four groups take a `_target_`, which names the user's own code, and `options`,
+which are its arguments. Programs may construct these classes by position, so a new field goes at the end.
 """
 
 from dataclasses import dataclass, field
@@ -10,7 +10,9 @@ from typing import Any
 
 CONFIG_VERSION = 1
 DEFAULT_BATCH_SIZE = 16
+DEFAULT_KEPT_CHECKPOINTS = 2
 DEFAULT_ROW_TOKENS = 2048
+RECORDS_GENERATED_IN_TRAINING = 128
 
 # Enum members are in lower case because OmegaConf reads a value by its member's name.
 
@@ -22,6 +24,8 @@ class DatasetKind(StrEnum):
     preference = "preference"
     text = "text"
     indexed = "indexed"
+    feedback = "feedback"
+    labelled = "labelled"
 
 
 class TokenType(StrEnum):
@@ -68,6 +72,7 @@ class Schedule(StrEnum):
     cosine = "cosine"
     linear = "linear"
     constant = "constant"
+    wsd = "wsd"
 
 
 class Objective(StrEnum):
@@ -75,6 +80,13 @@ class Objective(StrEnum):
     dpo = "dpo"
     prefix_lm = "prefix_lm"
     semi_causal = "semi_causal"
+    distill = "distill"
+    kto = "kto"
+    simpo = "simpo"
+    orpo = "orpo"
+    ipo = "ipo"
+    reward = "reward"
+    classify = "classify"
 
 
 class ExportType(StrEnum):
@@ -88,9 +100,16 @@ class Quantize(StrEnum):
     nf4 = "nf4"
 
 
+class TrainVision(StrEnum):
+    none = "none"
+    projector = "projector"
+    all = "all"
+
+
 class Optimizer(StrEnum):
     adamw = "adamw"
     adamw8bit = "adamw8bit"
+    muon = "muon"
 
 
 class Logger(StrEnum):
@@ -103,6 +122,12 @@ class Logger(StrEnum):
 class Mode(StrEnum):
     min = "min"
     max = "max"
+
+
+class Keep(StrEnum):
+    all = "all"
+    best = "best"
+    pairs = "pairs"
 
 
 class WandbMode(StrEnum):
@@ -122,23 +147,28 @@ class ModelConfig:
     add_tokens: list[str] | None = None
     quantize: Quantize | None = None
     freeze: list[str] = field(default_factory=list)
+    special_tokens: list[str] = field(default_factory=list)
+    train_vision: TrainVision = TrainVision.none
 
 
 @dataclass
 class LoraConfig:
     rank: int | None = None
     alpha: float | None = None
-    dropout: float = 0.0
+    dropout: float | None = None
     targets: list[str] | None = None
     train_tokens: bool | None = None
     merge: bool = True
     experts: bool = False
     start_from: str | None = None
+    use_rslora: bool = False
+    use_dora: bool = False
+    modules_to_save: list[str] = field(default_factory=list)
 
 
 @dataclass
 class Columns:
-    """The user's names for a record's fields. None looks for the usual names."""
+    """Each setting gives the user's name for a field of a record. With None, the usual names are tried."""
 
     messages: str | None = None
     tools: str | None = None
@@ -153,6 +183,9 @@ class Columns:
     text: str | None = None
     input_ids: str | None = None
     labels: str | None = None
+    weight: Any = None
+    """This names the column that weighs a record, or is false for none."""
+    label: str | None = None
 
 
 @dataclass
@@ -165,7 +198,7 @@ class TrainOn:
 
 @dataclass
 class Markers:
-    """Opening and closing text of the inline blocks and, for tokenized conversations, of an assistant's turn."""
+    """Each pair of strings opens and closes an inline block or, in tokenized conversations, an assistant's turn."""
 
     assistant: list[str] | None = None
     reasoning: list[str] = field(default_factory=lambda: ["<think>", "</think>"])
@@ -195,7 +228,7 @@ class DatasetConfig:
     # Which of them are used.
     filter: str | None = None
     shuffle_seed: int | None = None
-    split: str = "train"
+    split: str | None = None
     max_records: int | None = None
     skip_bad_records: bool = False
     eval_split: str | None = None
@@ -211,7 +244,7 @@ class DatasetConfig:
     train_on: TrainOn = field(default_factory=TrainOn)
     markers: Markers = field(default_factory=Markers)
     parse_special_tokens: bool = False
-    max_length: int = DEFAULT_ROW_TOKENS
+    max_length: int | None = None
     overlong: Overlong = Overlong.drop
     plain_text: bool = False
     concatenate: bool = False
@@ -224,6 +257,21 @@ class DatasetConfig:
     options: dict[str, Any] = field(default_factory=dict)
     # For a chat template that writes the date.
     template_date: str | None = None
+    # For records with images.
+    image_dir: str | None = None
+    image_options: dict[str, Any] = field(default_factory=dict)
+    # What is added to each record's prompt.
+    system: str | None = None
+    prompt_template: str | None = None
+
+    @property
+    def length_limit(self) -> int:
+        """Return `max_length` or, where no model has settled it, the limit for raw text."""
+        return self.max_length or DEFAULT_ROW_TOKENS
+
+    @property
+    def split_or_train(self) -> str:
+        return self.split or "train"
 
 
 @dataclass
@@ -240,7 +288,7 @@ class CollatorConfig:
 
     @property
     def budget(self) -> int:
-        """`max_tokens` or, where no other value has been chosen for it, the row length of `packed`."""
+        """Return `max_tokens` or, if no value has been chosen for it, the default row length of `packed`."""
         return self.max_tokens or DEFAULT_ROW_TOKENS
 
 
@@ -259,16 +307,10 @@ class ParallelConfig:
 
 @dataclass
 class ObjectiveConfig:
+    """An objective's own settings, such as DPO's `beta`, are in `options`. Its constructor has their defaults."""
+
     name: Objective = Objective.sft
     balance_weight: float = 0.0
-    # DPO.
-    beta: float = 0.1
-    label_smoothing: float = 0.0
-    sft_weight: float = 0.0
-    # Semi-causal.
-    span_length: int = 64
-    span_share: float = 0.25
-    # The user's own objective.
     _target_: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
 
@@ -287,6 +329,7 @@ class OptimizerConfig:
     _target_: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
     name: Optimizer = Optimizer.adamw
+    decay_ratio: float = 0.1
 
 
 @dataclass
@@ -296,14 +339,14 @@ class TrainConfig:
     row_tokens: int | None = None
     bucket_records: int | None = None
     batch_multiple: int = 1
-    epochs: int = 1
+    epochs: Any = 1
     max_steps: int | None = None
     seed: int = 0
     shuffle: bool = True
     precision: Precision = Precision.auto
     activation_checkpointing: bool | None = None
     compile: bool | None = None
-    eval_every: int | None = None
+    eval_every: Any = None
     show_answers: int = 1
     dry_run: bool = False
     device_memory: float | None = None
@@ -312,11 +355,12 @@ class TrainConfig:
     kernels: bool | None = None
     recompute_layers: int | None = None
     recompute_attention: bool | None = None
+    price_per_gpu_hour: float | None = None
 
 
 @dataclass
 class RoutesConfig:
-    """app/config/routes.py lists each part's routes. None leaves the choice to Spanloom."""
+    """app/config/execution.py lists each part's routes. None leaves the choice to Spanloom."""
 
     linear: str | None = None
     adapter: str | None = None
@@ -335,10 +379,15 @@ class RoutesConfig:
 
 @dataclass
 class CheckpointConfig:
-    every: int | None = 500
-    keep: int = 2
-    keep_best: bool = False
+    every: Any = 500
+    keep: int | None = None
+    keep_best: bool | None = None
+    """With None here or in `keep`, a resumed run keeps what its earlier start kept."""
     background: bool = True
+
+    @property
+    def kept(self) -> int:
+        return self.keep or DEFAULT_KEPT_CHECKPOINTS
 
 
 @dataclass
@@ -367,7 +416,7 @@ class PrepareConfig:
 
 @dataclass
 class ExportConfig:
-    dtype: ExportType = ExportType.fp32
+    dtype: ExportType = ExportType.base
     run: str | None = None
     step: str | None = None
 
@@ -382,6 +431,27 @@ class EvaluationConfig:
     monitor: str = "loss"
     mode: Mode | None = None
     patience: int | None = None
+
+
+@dataclass
+class GenerationConfig:
+    samples: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    max_new_tokens: int = 512
+    reward: str | None = None
+    keep: Keep = Keep.all
+    min_reward: float = 0.0
+    batch_size: int | None = None
+    server: str | None = None
+    server_model: str | None = None
+    concurrency: int = 16
+    timeout: int = 600
+
+
+@dataclass
+class CompareConfig:
+    runs: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -403,3 +473,5 @@ class Config:
     export: ExportConfig = field(default_factory=ExportConfig)
     evaluation: EvaluationConfig = field(default_factory=EvaluationConfig)
     routes: RoutesConfig = field(default_factory=RoutesConfig)
+    generation: GenerationConfig = field(default_factory=GenerationConfig)
+    compare: CompareConfig = field(default_factory=CompareConfig)

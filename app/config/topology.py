@@ -1,4 +1,4 @@
-"""How many ranks a run has and how they are arranged, settled from the config and the hardware."""
+"""This module settles how many ranks a run has and how they are arranged, from the config and the hardware."""
 
 import math
 from dataclasses import dataclass
@@ -11,12 +11,12 @@ from app.messages import UserError, warn
 @dataclass(frozen=True)
 class Hardware:
     gpus: int = 0
-    """On each node."""
+    """Each node has this many GPUs."""
     bf16: bool = False
-    """Whether those GPUs compute in bf16."""
+    """The GPUs can compute in bf16."""
     nodes: int = 1
     started_ranks: int | None = None
-    """On each node, if another launcher such as torchrun has started the ranks."""
+    """Another launcher, such as torchrun, has started this many ranks on each node. None means that none has."""
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,11 @@ class Topology:
     cp: int = 1
     nodes: int = 1
     shards: int = 1
-    """The ranks over which FSDP spreads one copy of the model. 1 means no sharding."""
+    """FSDP shards one copy of the model over this many ranks. 1 means no sharding."""
     timeout: int = ParallelConfig.timeout
-    """Seconds that a collective waits for the other ranks."""
+    """A collective waits this many seconds for the other ranks."""
     ep: int = 1
-    """The ranks over which each layer's experts are divided. It divides `shards`."""
+    """Each layer's experts are divided among this many ranks. The number divides `shards`."""
 
     def __str__(self) -> str:
         return f"dp {self.dp} x cp {self.cp}" + (f", ep {self.ep}," if self.ep > 1 else "")
@@ -48,7 +48,7 @@ class Topology:
 
 
 def resolve_topology(parallel: ParallelConfig, hardware: Hardware, dry_run: bool = False) -> Topology:
-    """A dry run may plan for more GPUs than there are."""
+    """Arrange the ranks on the hardware. A dry run may plan for more GPUs than there are."""
     cp, nodes, gpus = parallel.cp, hardware.nodes, hardware.gpus
     if hardware.started_ranks is None:
         dp = parallel.dp or max(gpus // cp, 1) * nodes

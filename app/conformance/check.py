@@ -18,7 +18,7 @@ from app.data.record import BadRecord
 from app.data.row_tokenizer import RowTokenizer
 from app.messages import UserError
 
-# What looks like a special token. A template comes without its tokenizer, so each of these is made one.
+# A template comes without its tokenizer, so all text that looks like a special token is made one.
 _TOKEN = re.compile(r"<[^\s<>'\"{}()+,=]{2,40}>|\[/?[A-Z_]{3,30}\]|[\[\]][a-z!~]*~[a-z!~]*[\[\]]")
 
 
@@ -28,7 +28,7 @@ class Verdict:
     refused: dict[str, str] = field(default_factory=dict)
     reported: set[str] = field(default_factory=set)
     beyond_template: list[str] = field(default_factory=list)
-    """Cases that the template itself cannot render, and that are refused for that reason."""
+    """These cases are refused because the template itself cannot render them."""
 
     @property
     def word(self) -> str:
@@ -47,11 +47,8 @@ def check_template(path: Path, facts: dict[str, Any]) -> Verdict:
     except UserError as error:
         return Verdict(refused={"all": str(error)})
     verdict = Verdict()
-    tokenize = RowTokenizer(
-        oracle.tokenizer,
-        DatasetConfig(template_kwargs=oracle.variables, max_length=2**20),
-        [oracle.tokenizer.eos_token_id],
-    )
+    config = DatasetConfig(template_kwargs=oracle.variables, max_length=2**20)
+    tokenize = RowTokenizer(oracle.tokenizer, config, [oracle.tokenizer.eos_token_id])
     for name, messages in CASES.items():
         judge = replace(oracle, tools=TOOLS) if "call" in name else oracle
         try:
@@ -75,7 +72,7 @@ def check_template(path: Path, facts: dict[str, Any]) -> Verdict:
 
 
 def build_oracle(source: str, facts: dict[str, Any]) -> Oracle:
-    """With the tools and variables, if any, without which the template does not render."""
+    """Build an oracle with a byte-level tokenizer, and any tools and variables that the template needs to render."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     merges = [("Ċ", "Ċ"), ("Ġ", "a"), ("Ċ", "a")]  # so that prompts and answers can merge at their boundary
     vocabulary = {token: number for number, token in enumerate(alphabet + ["".join(pair) for pair in merges])}
@@ -88,20 +85,16 @@ def build_oracle(source: str, facts: dict[str, Any]) -> Oracle:
 
     oracle = Oracle(tokenizer, [], {}, ending or None)
     for _ in range(8):
+        tools = oracle.tools or None
         try:
-            tokenizer.apply_chat_template(
-                CASES["plain"], tools=oracle.tools or None, tokenize=False, **oracle.variables
-            )
+            tokenizer.apply_chat_template(CASES["plain"], tools=tools, tokenize=False, **oracle.variables)
             break
         except Exception as error:
-            missing = (
-                re.fullmatch(r"'(\w+)' is undefined", str(error)) if isinstance(error, jinja2.UndefinedError) else None
-            )
-            oracle = (
-                replace(oracle, variables=oracle.variables | {missing[1]: "x"})
-                if missing
-                else replace(oracle, tools=TOOLS)
-            )
+            missing = re.fullmatch(r"'(\w+)' is undefined", str(error))
+            if missing and isinstance(error, jinja2.UndefinedError):
+                oracle = replace(oracle, variables=oracle.variables | {missing[1]: "x"})
+            else:
+                oracle = replace(oracle, tools=TOOLS)
     rendered = [text for case in CASES.values() for text in replace(oracle, tools=TOOLS).renderings(case, True)]
     tokenizer.add_tokens(sorted(set(_TOKEN.findall(" ".join([source, *rendered])))), special_tokens=True)
     return oracle

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from app.conformance.cases import TOOL_PURPOSE, Entry
 
 _WORD = re.compile(r"(?:question|answer|thought|city|result|system)\dx")
-# Arguments as JSON within a JSON string, or in Python's spelling.
+# This matches arguments that were encoded as JSON twice, or printed as a Python dict.
 _MISENCODED = re.compile(r"""\\"city\dx|\{'city': 'city""")
 _PRINTED_PART = re.compile(r"""thinking["']: ["']thought\dx""")
 _NO_TEXT: list[Any] = ["", None, [{"type": "text", "text": ""}]]
@@ -24,7 +24,7 @@ class Wrong(Exception):
 
 @dataclass(frozen=True)
 class Run:
-    """A stretch of supervised tokens, and all that comes before it."""
+    """A run is a stretch of supervised tokens, with all the tokens before it as its context."""
 
     sample: int
     context: list[int]
@@ -37,14 +37,14 @@ class Oracle:
     tools: list[Entry]
     variables: dict[str, str]
     end_of_turn: str | None
-    """What the template's publisher says ends a turn, if that is known."""
+    """The template's publisher says that this text ends a turn. It is None if that is not known."""
 
     def renderings(self, messages: Sequence[Entry], prompt: bool) -> list[str]:
-        """The text for each way in which a caller might hand over these messages."""
+        """Render the messages in each form in which a caller might pass them to the template."""
         texts = []
         forms = ("field", "inline", "part") if any("reasoning_content" in m for m in messages) else ("field",)
         for empty, as_json, bare, form in itertools.product(_NO_TEXT, (False, True), (False, True), forms):
-            entries = [_spelt(message, as_json, empty, form) for message in messages]
+            entries = [_restyled(message, as_json, empty, form) for message in messages]
             tools = [tool["function"] if bare else tool for tool in self.tools] or None
             try:
                 texts.append(
@@ -52,14 +52,14 @@ class Oracle:
                         entries, tools=tools, add_generation_prompt=prompt, tokenize=False, **self.variables
                     )
                 )
-            except Exception:  # this template does not take this way
+            except Exception:  # the template does not accept this form
                 continue
         return [text for text in dict.fromkeys(texts) if not _PRINTED_PART.search(text)]
 
     def check(
         self, messages: Sequence[Entry], samples: list[tuple[list[int], list[int]]], said: Collection[str]
     ) -> None:
-        """`said` names the losses that were reported."""
+        """Raise `Wrong` unless the samples follow the mask rule. `said` names the data issues that were reported."""
         runs = list(_runs(samples))
         previous: Run | None = None
         for at, message in enumerate(messages):
@@ -75,10 +75,8 @@ class Oracle:
             runs.remove(run)
             self._check_context(messages[:at], run, said)
             self._check_answer(messages[: at + 1], messages[at + 1 : at + 2], run, said)
-            if (
-                previous
-                and run.context[: len(previous.context + previous.tokens)] == previous.context + previous.tokens
-            ):
+            so_far = previous.context + previous.tokens if previous else []
+            if previous and run.context[: len(so_far)] == so_far:
                 _require(run.sample == previous.sample, f"{word} extends the sample before it, and is not merged")
             previous = run
         _require(not runs, "something other than an answer is supervised")
@@ -107,18 +105,16 @@ class Oracle:
             closed = "<think>" not in text and text.count("</think>") == 1 and own[-1] in text.split("</think>")[1]
             _require(closed, "the prompt's reasoning block is not closed once, before the answer")
 
-        # The template's text after the answer's last word, as the last message and as an earlier one.
+        # Collect what the template writes after the answer's last word, as the last message and as an earlier one.
         last = self.renderings(turn, False)
         earlier = self.renderings([*turn, *(following or [{"role": "user", "content": "question9x"}])], True)
         endings = [rendering.rpartition(own[-1])[2] for rendering in last + earlier if own[-1] in rendering]
         body, _, ending = text.rpartition(own[-1])
         _require(any(known.startswith(ending) for known in endings), "an answer does not end as the template's do")
-        _require(
-            not any(line in prompt for line in re.findall(r"[\w ]{30,}", ending)), "an answer runs into the next turn"
-        )
-        _require(
-            prompt.rstrip().endswith("</think>") + text.count("</think>") <= 1, "an answer has two reasoning blocks"
-        )
+        long_phrases = re.findall(r"[\w ]{30,}", ending)
+        _require(not any(phrase in prompt for phrase in long_phrases), "an answer runs into the next turn")
+        reasoning_blocks = prompt.rstrip().endswith("</think>") + text.count("</think>")
+        _require(reasoning_blocks <= 1, "an answer has two reasoning blocks")
         if "JOINED" not in said:
             _require(any(r.startswith(prompt + body + own[-1]) for r in last), "an answer is not the template's")
         self._check_stop(message, run, ending, [_WORD.split(known)[0] for known in endings], said)
@@ -160,7 +156,7 @@ def _runs(samples: list[tuple[list[int], list[int]]]) -> Iterator[Run]:
                 yield Run(number, input_ids[: places[0]], [labels[at] for at in places])
 
 
-def _spelt(message: Entry, as_json: bool, empty: Any, reasoning_form: str) -> Entry:
+def _restyled(message: Entry, as_json: bool, empty: Any, reasoning_form: str) -> Entry:
     entry: Entry = json.loads(json.dumps(message))
     if thought := entry.pop("reasoning_content", None):
         if reasoning_form == "inline":

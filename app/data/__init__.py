@@ -1,1 +1,1 @@
-"""From a source to samples. Knows no model and no rank."""
+"""This package turns a data source into tokenized samples, and knows nothing of models or ranks."""

@@ -1,22 +1,25 @@
-"""Tokenized records in their split's order, from one source or a blend."""
+"""A corpus holds the tokenized records of one source or a blend, in their split's order."""
 
 import bisect
 import hashlib
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from app.data.sample import Sample, SpanRule
+from app.data.images.image import PlacedImage
+from app.data.issues import IssueCounts
+from app.data.sample import PLAIN_SAMPLES, Sample, SampleSpec
+from app.data.store.chunk import Chunk, Entry, arrays_of
 from app.data.store.token_store import Store
 
 
 @dataclass(frozen=True)
 class Part:
-    """One split of one source."""
+    """A part is one tokenized split of one source."""
 
     name: str
     store: Store
@@ -26,11 +29,11 @@ class Part:
 
 
 class Corpus:
-    """Records and samples are numbered through the parts in turn."""
+    """Records and samples are numbered consecutively across the parts."""
 
-    def __init__(self, parts: Sequence[Part], paired: bool = False, span_rule: SpanRule | None = None) -> None:
-        """If `paired`, each record is a chosen sample and a rejected one."""
-        self.parts, self.paired, self.span_rule, self._epoch = parts, paired, span_rule, 1
+    def __init__(self, parts: Sequence[Part], spec: SampleSpec = PLAIN_SAMPLES) -> None:
+        self.parts, self.spec, self._epoch = parts, spec, 1
+        self.group_size, self.span_rule = spec.group_size, spec.span_rule
         contents = json.dumps([(part.store.digest, part.weight) for part in parts])
         self.digest = hashlib.sha256(contents.encode()).hexdigest()[:32]
         # Each part's records and samples in the split's order, as indices into its store. The records from one row
@@ -38,6 +41,7 @@ class Corpus:
         self._record_orders, self._sample_orders = [], []
         lengths, supervised, weights, counts = [], [], [], []
         self.is_weighted = any(part.store.is_weighted for part in parts)
+        self.has_images = any(part.store.has_images for part in parts)
         for part in parts:
             arrays = part.store.arrays
             records = samples = np.argsort(arrays["split_indices"], kind="stable")
@@ -53,17 +57,25 @@ class Corpus:
         self.lengths = np.concatenate(lengths, dtype=np.int64)
         self.supervised = np.concatenate(supervised, dtype=np.int64)
         self.total_weights = np.concatenate(weights, dtype=np.float64) if weights else self.supervised
-        """Of each sample's supervised tokens, before any spans are drawn."""
+        """Each entry sums the weights of one sample's supervised tokens, before any spans are drawn."""
         self._first_samples = np.concatenate([[0], np.cumsum(np.concatenate(counts), dtype=np.int64)])
         self._part_records: list[int] = np.cumsum([0, *map(len, counts)]).tolist()
         self._part_samples: list[int] = np.cumsum([0, *map(len, lengths)]).tolist()
         self.record_lengths = np.add.reduceat(self.lengths, self._first_samples[:-1])
 
+    @classmethod
+    def of_samples(cls, samples: Sequence[Sample]) -> "Corpus":
+        """Make a corpus in memory, with each sample as a record. It has no named fields."""
+        if any(sample.spans for sample in samples):
+            raise ValueError("A corpus cannot store bidirectional spans.")
+        entries = [Entry([replace(sample, fields={})], at, at, 0, 0) for at, sample in enumerate(samples)]
+        return cls([Part("", Store.in_memory(Chunk(arrays_of(entries))), [""], "")])
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Corpus, (self.parts, self.paired, self.span_rule)
+        return Corpus, (self.parts, self.spec)
 
     def in_epoch(self, epoch: int) -> "Corpus":
-        """The same records, with the random spans of this epoch."""
+        """Return a view of the same records that draws this epoch's random spans."""
         view = object.__new__(Corpus)
         vars(view).update(vars(self), _epoch=epoch)
         return view
@@ -81,41 +93,60 @@ class Corpus:
 
     @property
     def stop_ids(self) -> list[int]:
-        """The stop tokens that are trained."""
+        """Return the stop tokens that occur as training targets."""
         return sorted({stop for part in self.parts for stop in part.store.stop_ids})
+
+    @property
+    def issue_counts(self) -> IssueCounts:
+        return IssueCounts.total(part.store.issue_counts for part in self.parts)
 
     def samples_of(self, record: int) -> range:
         return range(self._first_samples[record], self._first_samples[record + 1])
 
+    def answers_of(self, record: int) -> range:
+        """Return a record's samples or, of a group, only the best one, such as a pair's chosen side."""
+        return self.samples_of(record)[:: self.group_size]
+
+    def field(self, name: str, samples: Iterable[int]) -> NDArray[Any]:
+        return np.array([self.sample(index).fields[name] for index in samples], dtype=self.spec.fields[name])
+
     def sample(self, index: int) -> Sample:
+        store, at = self._locate_sample(index)
+        return store.sample(at) if self.span_rule is None else self.span_rule(store.sample(at), self._epoch)
+
+    def images(self, index: int) -> tuple[PlacedImage, ...]:
+        """Return a sample's images, without reading its tokens."""
+        store, at = self._locate_sample(index)
+        return store.images(at)
+
+    def _locate_sample(self, index: int) -> tuple[Store, int]:
         number = bisect.bisect_right(self._part_samples, index) - 1
-        sample = self.parts[number].store.sample(self._sample_orders[number][index - self._part_samples[number]])
-        return sample if self.span_rule is None else self.span_rule(sample, self._epoch)
+        return self.parts[number].store, self._sample_orders[number][index - self._part_samples[number]]
 
     def count_supervised(self, samples: Sequence[int]) -> int:
-        """`supervised` counts a sample's tokens before any spans are drawn."""
+        """Count these samples' supervised tokens after spans are drawn; `self.supervised` counts them before."""
         if self.span_rule is None:
             return int(self.supervised[list(samples)].sum())
         return sum(int(np.count_nonzero(self.sample(index).supervised)) for index in samples)
 
     def total_weight(self, samples: Sequence[int]) -> float:
-        """Of the supervised tokens. Without weights, that is their number."""
+        """Sum the weights of these samples' supervised tokens. Without weights, the sum is their count."""
         if self.span_rule is None:
             return float(self.total_weights[list(samples)].sum())
         return sum(self.sample(index).total_weight for index in samples)
 
     def source_index(self, record: int) -> int:
-        """The 0-based place of a record's row in its source."""
+        """Return the 0-based index of a record's row in its source."""
         part, at = self.locate(record)
         return int(part.store.arrays["source_indices"][at])
 
     def records_where(self, array: str, value: int) -> list[int]:
-        """Those with this value in one of the stores' arrays for records."""
+        """Return the records that have this value in the named per-record array of the stores."""
         values = (part.store.arrays[array][order] for part, order in zip(self.parts, self._record_orders, strict=True))
         return np.flatnonzero(np.concatenate(list(values)) == value).tolist()
 
     def locate(self, record: int) -> tuple[Part, int]:
-        """A record's part, and its index in that part's store."""
+        """Return a record's part, and the record's index in that part's store."""
         number = bisect.bisect_right(self._part_records, record) - 1
         return self.parts[number], int(self._record_orders[number][record - self._part_records[number]])
 
@@ -124,14 +155,14 @@ class Corpus:
         return f"{part.files[part.store.arrays['files'][at]]}:{part.store.arrays['lines'][at]}"
 
     def shares(self) -> list[int]:
-        """How many records an epoch takes from each part."""
+        """Return how many records an epoch takes from each part."""
         weights = [part.weight for part in self.parts if part.weight is not None]
         if not weights:
             return np.diff(self._part_records).tolist()
         return [max(round(len(self) * weight / sum(weights)), 1) for weight in weights]
 
     def epoch_records(self, epoch: int) -> NDArray[np.int64]:
-        """An epoch's records before any shuffle. Epochs count from 1.
+        """Return an epoch's records before any shuffle. Epochs count from 1.
 
         In a weighted blend each part repeats in a fixed order, so that no record comes again before all of
         its part's have come, and the parts are evenly interleaved.

@@ -1,10 +1,11 @@
-"""All of a run's data."""
+"""`Data` holds a run's training set and its held-out sets."""
 
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from app.data.corpus import Corpus, Part
+from app.data.images.processor import ImageProcessor
 from app.data.issues import IssueCounts
 from app.data.stream import Stream
 
@@ -13,14 +14,18 @@ from app.data.stream import Stream
 class Data:
     train: Corpus | Stream
     held_out: dict[str, Corpus]
-    """By name. The set of `dataset.eval_split` or `dataset.eval_path` has the empty name."""
+    """The keys are the sets' names. The set of `dataset.eval_split` or `dataset.eval_path` has the empty name."""
     pad_id: int
     template_date: str | None = None
-    """That the chat template wrote, if it writes one."""
+    """The chat template wrote this date into the samples. It is None if the template writes no date."""
+    prompt_form: str | None = None
+    """This sentence says whether plain prompts went through the chat template. It is None if there was no choice."""
+    processor: ImageProcessor | None = None
+    """The model's processor is here if, and only if, the run reads images."""
 
     @property
     def inspected(self) -> Corpus:
-        """The training records that were read before the run: all of a stored set, or the first of a stream.
+        """Return the training records that are read before the run: a whole stored set, or a stream's first records.
 
         They serve for previews, estimates and early checks. What must hold for a whole stream is checked as it is read.
         """
@@ -28,39 +33,43 @@ class Data:
 
     @property
     def inspected_parts(self) -> list[Part]:
-        """With the held-out ones."""
+        """Return the parts of the inspected training records and of every held-out set."""
         return [part for corpus in (self.inspected, *self.held_out.values()) for part in corpus.parts]
 
     @property
     def longest(self) -> int:
-        """No sample of the run is longer."""
+        """Return a length that no sample of the run exceeds."""
         return max(data.longest for data in (self.train, *self.held_out.values()))
 
     @property
-    def weights(self) -> dict[str, float]:
-        """Of a weighted blend's sources, by name."""
+    def blend_weights(self) -> dict[str, float]:
         sources = self.train.sources if isinstance(self.train, Stream) else self.train.parts
         return {source.name: source.weight for source in sources if source.weight is not None}
 
     def warnings(self, streamed: IssueCounts | None = None) -> dict[str, list[str]]:
-        """What was dropped or changed, with where. `streamed` is for as much of a stream as has been read."""
+        """Map each warning about dropped or changed data to its locations. `streamed` has a stream's counts so far."""
         counts = {f"Held out {name}": held.parts[0].store.issue_counts for name, held in self.held_out.items()}
         if isinstance(self.train, Stream):
-            counts = {
-                "Training, as far as the stream was read since the last start": streamed or IssueCounts()
-            } | counts
+            stream_title = "Training, as far as the stream was read since the last start"
+            counts = {stream_title: streamed or IssueCounts()} | counts
         elif self.train not in self.held_out.values():
             counts = {f"Training {part.name}": part.store.issue_counts for part in self.train.parts} | counts
-        return {f"{title.strip()}: {text}": at for title, own in counts.items() for text, at in own.warnings().items()}
+        ranked = [
+            (rank, f"{title.strip()}: {text}", examples)
+            for title, own in counts.items()
+            for rank, text, examples in own.ranked_warnings()
+        ]
+        return {text: examples for _, text, examples in sorted(ranked, key=lambda warning: warning[0])}
 
     def records(self, source: str | None = None) -> Iterator[tuple[Corpus, int]]:
-        """Each training record once, or each of one source, in its split's order. This reads a stream to its end."""
+        """Yield each training record once, in split order, from all sources or one. This reads a stream to its end."""
         corpora: Iterable[Corpus]
         if isinstance(self.train, Stream):
             corpora = self.train.first_pass(source)
         elif source is None:
             corpora = [self.train]
         else:
-            corpora = [Corpus([part], self.train.paired) for part in self.train.parts if part.name == source]
+            spec = replace(self.train.spec, span_rule=None)
+            corpora = [Corpus([part], spec) for part in self.train.parts if part.name == source]
         for corpus in corpora:
             yield from zip(itertools.repeat(corpus), range(len(corpus)))

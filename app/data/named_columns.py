@@ -5,28 +5,32 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from app.config import DatasetConfig, DatasetKind
+from app.data.fields import BARE_WEIGHT
 from app.data.record import BadRecord
-from app.data.sources.fields import find
+from app.data.sources.fields import Fields, column_list, find_column
 from app.data.sources.rows import Row
 from app.data.sources.transform import RowTransform
-from app.messages import UserError
+from app.messages import UserError, warn
 
-# A record that lacks any other is refused when it is read.
-_OPTIONAL = ("system", "tools", "input")
+# Only these columns need the check: a record that lacks any other is refused when it is read.
+_OPTIONAL = ("system", "tools", "input", "weight")
 _LISTED = 20
 
 
 def require_named_columns(sources: Sequence[tuple[DatasetConfig, Iterable[Row]]]) -> None:
-    """Reads the rows only until each column has been seen. The sources of a blend may inherit a name that one needs."""
+    """Read rows only until each column is seen. In a blend, where names are inherited, one source with it is enough."""
     wanted = [{(key, name) for key in _OPTIONAL if (name := getattr(config.columns, key))} for config, _ in sources]
     missing, seen = set().union(*wanted), dict[str, None]()
     for own, (config, rows) in zip(wanted, sources, strict=True):
         for fields in _records(config, rows) if own & missing else ():
-            missing -= {(key, name) for key, name in own if find(fields, name) is not None}
+            missing -= {(key, name) for key, name in own if find_column(fields, name) is not None}
             if not own & missing:
                 break
             if len(seen) < _LISTED:
-                seen |= dict.fromkeys(fields)
+                seen |= dict.fromkeys(column_list(fields, nested=any("." in name for _, name in missing)))
+    if seen and ("weight", BARE_WEIGHT) in missing:  # this name only says how to read the column wherever it occurs
+        missing.remove(("weight", BARE_WEIGHT))
+        warn("No record has a `weight` column, so dataset.columns.weight=weight has no effect.")
     if missing and seen:  # with no readable record at all, tokenizing says why
         key, name = min(missing)
         close = difflib.get_close_matches(name, seen, n=1)
@@ -34,7 +38,7 @@ def require_named_columns(sources: Sequence[tuple[DatasetConfig, Iterable[Row]]]
         raise UserError(f"dataset.columns.{key} is {name}, and no record has such a column. {hint}")
 
 
-def _records(config: DatasetConfig, rows: Iterable[Row]) -> Iterator[dict[str, object]]:
+def _records(config: DatasetConfig, rows: Iterable[Row]) -> Iterator[Fields]:
     transform = RowTransform(config.transform)
     for row in rows:
         with suppress(BadRecord):

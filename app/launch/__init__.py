@@ -1,1 +1,1 @@
-"""The launcher's side of a run: it prepares the job, then starts and watches the ranks."""
+"""The launcher prepares a job, and then starts and watches its ranks."""

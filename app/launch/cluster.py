@@ -1,4 +1,4 @@
-"""Where this process stands in a run: on which node, and whether another launcher has made it a rank."""
+"""This module finds which node this process is on, and whether another launcher has made it a rank."""
 
 import sys
 from collections.abc import Mapping, MutableMapping
@@ -9,7 +9,7 @@ from app.config import ParallelConfig
 from app.messages import UserError
 
 DEFAULT_PORT = 29500
-# Below those that Linux hands out to clients.
+# These ports are below the ephemeral ones that Linux hands out to clients.
 _SLURM_PORTS, _STEP_STRIDE = range(15000, 29000), 4999
 
 
@@ -19,14 +19,14 @@ class ClusterEnv:
     node_rank: int = 0
     host: str = "127.0.0.1"
     port: int = 0
-    """Of the rendezvous; 0 is any free one."""
+    """The rendezvous uses this port, or any free one if it is 0."""
     local_rank: int | None = None
-    """Set where this process is itself a rank, and so must start none."""
+    """The local rank is set only if this process is itself a rank, and so must start none."""
     local_ranks: int = 0
 
     @property
     def leads(self) -> bool:
-        """One process of a run holds the output folder, chooses the checkpoint and reports to W&B."""
+        """Tell whether this is the one process that holds the output folder, chooses the checkpoint and logs to W&B."""
         return self.node_rank == 0 and not self.local_rank
 
     @property
@@ -35,7 +35,7 @@ class ClusterEnv:
 
     @property
     def alone(self) -> bool:
-        """Whether the command runs only once."""
+        """Tell whether the command was started only once, and not once for each node or rank."""
         return self.nodes == 1 and self.local_rank is None
 
     def network_defaults(self) -> dict[str, str]:
@@ -44,7 +44,7 @@ class ClusterEnv:
         return {"GLOO_SOCKET_IFNAME": "lo"} if local and sys.platform == "linux" else {}
 
     def rank_variables(self) -> dict[str, str]:
-        """What torchrun sets, and Slurm does not."""
+        """Return the environment variables that torchrun sets for a rank, and Slurm does not."""
         variables = {
             "RANK": self.node_rank * self.local_ranks + (self.local_rank or 0),
             "WORLD_SIZE": self.nodes * self.local_ranks,
@@ -63,7 +63,7 @@ def use_expandable_segments(environment: MutableMapping[str, str]) -> None:
 
 
 def locate(parallel: ParallelConfig, environment: Mapping[str, str]) -> ClusterEnv:
-    """A launcher's variables come first, then `parallel.machines`, then Slurm's, and then Kubeflow's."""
+    """Find this process's place from torchrun's variables, `parallel.machines`, Slurm or Kubeflow, in that order."""
     if {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= set(environment):
         return _under_torchrun(parallel, environment)
     # Only a task of `srun` has this variable. The batch script itself has most of the others.
@@ -73,11 +73,9 @@ def locate(parallel: ParallelConfig, environment: Mapping[str, str]) -> ClusterE
     if parallel.machines is None and {"RANK", "WORLD_SIZE"} <= set(environment) and environment["WORLD_SIZE"] != "1":
         return _under_kubeflow(parallel, environment)
     if (parallel.machines or 1) == 1:
-        return (
-            ClusterEnv(1, 0, *_address(parallel.address, _slurm_port(environment)))
-            if parallel.address
-            else ClusterEnv()
-        )
+        if not parallel.address:
+            return ClusterEnv()
+        return ClusterEnv(1, 0, *_address(parallel.address, _slurm_port(environment)))
     node_rank = environment.get("SLURM_NODEID") if parallel.machine_rank is None else parallel.machine_rank
     if node_rank is None:
         raise UserError("Each node needs its number. Add parallel.machine_rank=0 on the first, 1 on the next.")
@@ -129,7 +127,7 @@ def _under_slurm(parallel: ParallelConfig, environment: Mapping[str, str], tasks
 
 
 def _slurm_port(environment: Mapping[str, str]) -> int:
-    """The same for all tasks of an `srun`, and another for each job that may share their node."""
+    """Return a port that all tasks of an `srun` agree on, and that differs between jobs that may share a node."""
     if "SLURM_JOB_ID" not in environment:
         return DEFAULT_PORT
     job, step = int(environment["SLURM_JOB_ID"]), int(environment.get("SLURM_STEP_ID", 0))
@@ -137,11 +135,11 @@ def _slurm_port(environment: Mapping[str, str]) -> int:
 
 
 def _rendezvous(
-    parallel: ParallelConfig, environment: Mapping[str, str], otherwise: str | None, port: int
+    parallel: ParallelConfig, environment: Mapping[str, str], default_host: str | None, port: int
 ) -> tuple[str, int]:
     if parallel.address is not None:
         return _address(parallel.address, port)
-    if (host := environment.get("MASTER_ADDR", otherwise)) is None:
+    if (host := environment.get("MASTER_ADDR", default_host)) is None:
         raise UserError(f"The nodes need a rendezvous address. Add parallel.address=NODE_0:{DEFAULT_PORT}.")
     return host, int(environment.get("MASTER_PORT", port))
 

@@ -24,7 +24,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from app.config.topology import Topology
 from app.launch.cluster import ClusterEnv
 from app.messages import Stopped, UserError, first_line, say
-from app.training.channel import FAILURE_FILE, JOB_FILE, STOP_FILE, STOP_SIGNALS, post
+from app.training.job import FAILURE_FILE, JOB_FILE, STOP_FILE, STOP_SIGNALS, post
 
 # Left alone, glibc hands each large tensor back to the kernel, and faults its pages in again at the next step.
 CPU_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36)}
@@ -40,9 +40,9 @@ def launch(
     cluster: ClusterEnv | None = None,
     saves: bool = True,
 ) -> int:
-    """Run `python -m module` for this node's share of the ranks. Returns the signal that stopped them, or 0.
+    """Run `python -m module` for this node's share of the ranks, and return the signal that stopped them, or 0.
 
-    Ranks that have nothing to save are ended at once by a signal.
+    If `saves` is false, the ranks have nothing to save, and a signal ends them at once.
     """
     cluster, ranks = cluster or ClusterEnv(), topology.world_size
     with tempfile.TemporaryDirectory(prefix="spanloom-", ignore_cleanup_errors=True) as name:
@@ -86,7 +86,7 @@ def launch(
 
 
 def _environment(topology: Topology, cluster: ClusterEnv) -> dict[str, str]:
-    """For the ranks. What the user has set wins over the defaults."""
+    """Return the ranks' environment variables. What the user has set wins over the defaults."""
     threads = max(torch.get_num_threads() * cluster.nodes // topology.world_size, 1)
     defaults = {"OMP_NUM_THREADS": str(threads)} | cluster.network_defaults()
     if not torch.cuda.is_available():
@@ -99,11 +99,11 @@ def _environment(topology: Topology, cluster: ClusterEnv) -> dict[str, str]:
 
 
 def _run_apart(arguments: list[str]) -> None:
-    """On the main thread, torch's agent would take the signals, and kill ranks that are not done in 30 seconds."""
+    """Launch on another thread: on the main one, torch's agent would take signals, and kill ranks 30 seconds later."""
     outcome: Future[None] = Future()
 
     def run() -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # the ranks inherit this, for their imports
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # the ranks inherit this mask while they import
         try:
             outcome.set_result(launch_command(launch_command_parser().parse_args(arguments)))
         except BaseException as error:
@@ -140,7 +140,7 @@ def _asking_to_stop(stop: Path, saves: bool) -> Iterator[None]:
 
 
 def _failure(folder: Path, exit_codes: list[int]) -> UserError:
-    # A killed rank leaves no word, and the others only see it vanish. SIGTERM is how they are stopped.
+    # A killed rank leaves no message, and the others only see it vanish. SIGTERM is how they are stopped.
     killed = [-code for code in exit_codes if code < 0 and code != -signal.SIGTERM]
     if signal.SIGKILL in killed:
         return UserError(

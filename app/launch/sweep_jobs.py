@@ -1,4 +1,4 @@
-"""Gives each job of a sweep its folder: the one that holds a job with the same settings, or else an unused one."""
+"""Each job of a sweep gets the folder that holds a job with the same settings, or else an unused one."""
 
 import itertools
 import json
@@ -8,48 +8,42 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from app.atomic import published_file
+from app import migrations
 from app.checkpoint.outputs import Outputs
 from app.checkpoint.ownership import holds_run
 from app.config import Config, Layout
-from app.config.flat import flat_values, is_under
-from app.messages import UserError
+from app.config.conversion import flat_values, is_under
+from app.files import published_file
+from app.messages import UserError, without_secrets
 
 JOB_FILE = "sweep_job.json"
 _VERSION = 1
-# They leave the steps as they are, so they may differ from one start to the next, unless the sweep is over them.
+# These settings do not change the steps, so they may differ from one start to the next, unless they are swept.
 _OPERATIONAL = (
     *("checkpoint", "logger", "parallel", "preview", "prepare", "dataset.cache_dir", "dataset.workers"),
     *("train.compile", "train.activation_checkpointing", "train.device_memory", "train.eval_every"),
     *("train.show_answers", "dataset.skip_bad_records", "dataset.skip_missing_shards"),
-    *("train.offload_activations", "train.tile_mlp", "evaluation.batch_size"),
+    *("train.offload_activations", "train.tile_mlp", "evaluation.batch_size", "train.price_per_gpu_hour"),
     *("train.kernels", "train.recompute_layers", "train.recompute_attention", "routes"),
 )
-_LEFT_OPEN = {
-    "train.precision": "auto",
-    "parallel.dp": None,
-    "collator.max_tokens": None,
-    "collator.fallback": True,
-    "model.head": None,
-}
 _LENGTHS = ("train.max_steps", "train.epochs")
 
 
 @dataclass(frozen=True)
 class JobSettings:
     values: dict[str, Any]
-    """By dotted key."""
+    """The settings are stored under their dotted keys."""
     swept: Collection[str]
-    """The keys and groups that differ between the jobs of its sweep."""
+    """These keys and groups differ between the jobs of the sweep."""
 
     @classmethod
     def of(cls, config: Config, swept: Collection[str]) -> "JobSettings":
         values = flat_values(config)
         del values["output_dir"]
-        return cls(values, sorted(swept))
+        return cls(_without_password(values), sorted(swept))
 
     def distance(self, old: "JobSettings") -> int | None:
-        """In how many keys this job differs from the one that it would continue. None if it is another job."""
+        """Count the keys in which this job differs from `old`. Return None if this job cannot resume that one."""
         different = [key for key in self.values | old.values if self.values.get(key) != old.values.get(key)]
         return len(different) if all(self._may_change(key, old) for key in different) else None
 
@@ -58,7 +52,7 @@ class JobSettings:
             return False
         if key in _LENGTHS:
             before, now = old.values.get(key), self.values.get(key)
-            return before is not None and now is not None and now > before
+            return before is not None and now is not None and float(now) > float(before)
         if key == "collator.max_tokens":
             return self.values["collator.layout"] != Layout.packed
         return is_under(key, _OPERATIONAL)
@@ -67,18 +61,21 @@ class JobSettings:
 @dataclass(frozen=True)
 class SweepJob:
     group: str
-    """The sweep's name, for W&B."""
+    """W&B and MLflow group the sweep's runs under this name."""
     settings: JobSettings
 
 
 class JobFolders:
-    """For one sweep."""
+    """One instance hands out the folders of one sweep, and never the same folder twice."""
 
     def __init__(self) -> None:
         self._taken: set[Path] = set()
 
     def choose(self, wanted: Path, settings: JobSettings) -> Path:
-        """`wanted` if it is the job's or unused. Its alternatives are the other numbers, or NAME-2 and so on."""
+        """Return the folder that this job resumes, or else the first unused one.
+
+        `wanted` is tried first. After it come the other numbers if its name is a number, or else NAME-2 and so on.
+        """
         wanted = wanted.expanduser()
         stem, first = ("", 0) if wanted.name.isdecimal() else (f"{wanted.name}-", 2)
         pattern = re.compile(rf"{re.escape(stem)}\d+")
@@ -104,21 +101,21 @@ def record_job(folder: Path, settings: JobSettings) -> None:
         partial.write_text(json.dumps(saved, indent=1), encoding="utf-8")
 
 
+def _without_password(values: dict[str, Any]) -> dict[str, Any]:
+    uri = values.get("logger.uri")
+    return values | {"logger.uri": uri and without_secrets(uri)}
+
+
 def _job_in(folder: Path, new: JobSettings) -> JobSettings | None:
     try:
         if (folder / JOB_FILE).exists():
             saved = json.loads((folder / JOB_FILE).read_bytes())
-            # A key that did not exist then had its default.
-            return JobSettings(JobSettings.of(Config(), ()).values | saved["settings"], saved["swept"])
-        return _from_saved_config(folder, new) if holds_run(folder) else None
+            return JobSettings(
+                migrations.sweep_settings(_without_password(saved["settings"]), new.values), saved["swept"]
+            )
+        if not holds_run(folder):
+            return None
+        values = migrations.sweep_settings_of_config(Outputs(folder).saved_config(), new.values)
+        return JobSettings(_without_password(values), ())
     except (OSError, ValueError, KeyError, TypeError, UserError):
         return None  # so the folder is left alone
-
-
-def _from_saved_config(folder: Path, new: JobSettings) -> JobSettings:
-    """A release before the job file saved only its config, with the values that it had chosen filled in."""
-    values = JobSettings.of(Outputs(folder).saved_config(), ()).values
-    for key, unset in _LEFT_OPEN.items():
-        if new.values[key] == unset:
-            values[key] = unset
-    return JobSettings(values, ())

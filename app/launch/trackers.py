@@ -1,160 +1,170 @@
-"""Weights & Biases, TensorBoard and MLflow, through their makers' clients, each imported only when it is chosen.
+"""A thread of the launcher sends metrics.jsonl to the run's tracker, and the job waits only briefly for it.
 
-The tracker belongs to the launching process, which follows metrics.jsonl. Its run is therefore closed with the job's
-true status even when a rank is killed outright.
+Since the tracker belongs to the launching process, its run is closed with the job's true status even when a rank is
+killed outright.
 """
 
 import os
-import re
-import time
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
-from pathlib import Path
-from typing import Protocol
 
+from app.checkpoint.outputs import Outputs
 from app.checkpoint.resume import StartState
 from app.config import Config, Logger, LoggerConfig
-from app.config.flat import flat_values
 from app.extras import require_extra
-from app.messages import UserError, first_line, say, warn
-from app.report.metrics import Line, following
+from app.launch.tracker_clients import CLIENTS, TrackedRun, Tracker, mlflow_uri
+from app.messages import Stopped, UserError, first_line, warn, without_secrets
+from app.report.metrics import read_metrics
 
-
-class Tracker(Protocol):
-    def log(self, line: Line) -> None: ...
-
-    def finish(self, succeeded: bool) -> None: ...
+_START_SECONDS = 10.0  # long enough to learn of a wrong password before the weights load
+_END_SECONDS = 25.0
+_STOPPED_SECONDS = 10.0  # Slurm kills a job 30 s after its SIGTERM, and the checkpoint has taken some of them
+_POLL_SECONDS = 1.0
+_LONGEST_PAUSE = 60.0
+_RETRIES_VARIABLE = "MLFLOW_HTTP_REQUEST_MAX_RETRIES"
 
 
 def require_tracker(logger: LoggerConfig) -> None:
     if logger.name in (Logger.tensorboard, Logger.mlflow):
         require_extra(logger.name, logger.name, f"logger={logger.name}")
+    if logger.name is Logger.mlflow:
+        mlflow_uri(logger)
 
 
 @contextmanager
 def tracked(config: Config, start: StartState, sweep: str | None) -> Iterator[None]:
-    if config.logger.name is Logger.local:
+    logger = config.logger
+    if logger.name is Logger.local:
         yield
         return
-    tracker, succeeded, lost = _TRACKERS[config.logger.name](config, start, sweep), False, []
-
-    def send(lines: list[Line], _: bool) -> None:
-        for line in lines:
-            try:
-                tracker.log(line)
-            except Exception as error:  # a server that is down is not worth a run, and clients share no base class
-                lost.append(line)
-                if len(lost) == 1:
-                    warn(f"Could not log step {line['step']} to {config.logger.name}: {first_line(error)}")
-
-    try:
-        with following(start.outputs.metrics, send):
+    run = TrackedRun(logger, start.outputs.folder, start.run.id, logger.group or sweep, start.progress.step)
+    # MLflow tells which lines it has, so it also gets those that an earlier start could not send.
+    offset = 0 if logger.name is Logger.mlflow else start.outputs.metrics.stat().st_size
+    with _without_client_retries():
+        sender = _Sender(CLIENTS[logger.name](run), logger.name, start.outputs, offset)
+        sender.start()
+        succeeded = False
+        seconds = _END_SECONDS
+        try:
             yield
-        succeeded = True
-    finally:
-        if lost:
-            warn(f"{len(lost):,} line(s) of {start.outputs.metrics} did not reach {config.logger.name}.")
-        tracker.finish(succeeded)
+            succeeded = True
+        except (Stopped, KeyboardInterrupt):
+            seconds = _STOPPED_SECONDS
+            raise
+        finally:
+            sender.end(succeeded, seconds)
 
 
-class _Wandb:
-    def __init__(self, config: Config, start: StartState, sweep: str | None) -> None:
-        import wandb
-
-        logger = config.logger
+def send_run(run: TrackedRun, outputs: Outputs) -> None:
+    """Send all that a run has logged, and wait for as long as that takes."""
+    require_tracker(run.logger)
+    with _without_client_retries():
+        tracker = CLIENTS[run.logger.name](run)
         try:
-            self._run = wandb.init(
-                project=logger.project,
-                entity=logger.entity,
-                group=logger.group or sweep,
-                name=logger.run_name,
-                mode=None if logger.mode is None else logger.mode.value,
-                id=start.run.id,
-                resume="allow" if start.progress.step else None,
-                dir=start.outputs.folder,
-                config=asdict(config),
-            )
-        except wandb.Error as error:
+            tracker.connect()
+            tracker.describe(outputs.saved_config())
+            tracker.log(outputs.lines())
+            tracker.finish(outputs.model.exists())
+        except UserError:
+            raise
+        except Exception as error:  # the clients share no base class
             raise UserError(
-                f"Could not start the W&B run: {first_line(error)}\nRun `wandb login`, or add logger.mode=offline."
+                f"Could not log to {run.logger.name}: {without_secrets(first_line(error))}\n"
+                "Run the same command again when it answers."
             ) from None
-        self._run.define_metric("*", step_metric="step")
-
-    def log(self, line: Line) -> None:
-        self._run.log(line)
-
-    def finish(self, succeeded: bool) -> None:
-        self._run.finish(exit_code=0 if succeeded else 1)
 
 
-class _TensorBoard:
-    def __init__(self, config: Config, start: StartState, sweep: str | None) -> None:
-        from torch.utils.tensorboard import SummaryWriter
+class _Sender:
+    """The file is the queue: each round sends what has been added since the last round that succeeded."""
 
-        # What an earlier start logged past the checkpoint is hidden, since those steps are taken again.
-        first_step = start.progress.step + 1 if start.progress.step else 0
-        self._writer = SummaryWriter(str(start.outputs.folder / "tensorboard"), purge_step=first_step, flush_secs=10)
+    def __init__(self, tracker: Tracker, name: str, outputs: Outputs, offset: int) -> None:
+        self._tracker = tracker
+        self._name = name
+        self._outputs = outputs
+        self._offset = offset
+        self._earlier_size = outputs.metrics.stat().st_size
+        self._connected = False
+        self._described = False
+        self._succeeded = False
+        self._error: Exception | None = None
+        self._warned = False
+        self._tried = threading.Event()
+        self._ending = threading.Event()
+        self._abandoned = threading.Event()
+        self._done = threading.Event()
 
-    def log(self, line: Line) -> None:
-        for name, value in line.items():
-            if name != "step":
-                self._writer.add_scalar(name, value, line["step"])
+    def start(self) -> None:
+        threading.Thread(target=self._run, daemon=True).start()
+        if self._tried.wait(_START_SECONDS) and isinstance(self._error, UserError):
+            self._abandoned.set()
+            self._ending.set()
+            raise self._error
 
-    def finish(self, succeeded: bool) -> None:
-        self._writer.close()
-
-
-class _Mlflow:
-    """A resumed run is found by a tag. Its parameters stay those of its first start, since MLflow never changes one."""
-
-    def __init__(self, config: Config, start: StartState, sweep: str | None) -> None:
-        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        import mlflow
-
-        logger, folder = config.logger, start.outputs.folder
-        uri = logger.uri or os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{folder / 'mlflow.db'}"
-        if uri.startswith("file:") or ":" not in uri:  # MLflow wants to be told that a plain folder is meant
-            os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
-            uri = uri if uri.startswith("file:") else Path(uri).expanduser().absolute().as_uri()
-        tags = {"spanloom_run": start.run.id} | ({"group": group} if (group := logger.group or sweep) else {})
+    def end(self, succeeded: bool, seconds: float) -> None:
+        self._succeeded = succeeded
+        self._ending.set()
         try:
-            self._client = client = mlflow.MlflowClient(uri)
-            known = client.get_experiment_by_name(logger.project)
-            experiment = known.experiment_id if known else client.create_experiment(logger.project)
-            if earlier := client.search_runs([experiment], f"tags.spanloom_run = '{start.run.id}'"):
-                self._id = earlier[0].info.run_id
-                client.update_run(self._id, "RUNNING")
+            self._done.wait(seconds)
+        finally:
+            self._abandoned.set()
+            if not self._done.is_set():
+                warn(
+                    f"{self._name} has not taken all of {self._outputs.metrics}, and the job does not wait for it. "
+                    f"{self._tracker.how_to_send_later()}"
+                )
+
+    def _run(self) -> None:
+        pause = _POLL_SECONDS
+        while not self._abandoned.is_set():
+            last = self._ending.is_set()
+            try:
+                self._send(last)
+            except Exception as error:  # a server that is down is not worth a run, and clients share no base class
+                self._failed(error)
+                pause = min(2 * pause, _LONGEST_PAUSE)
             else:
-                self._id = client.create_run(experiment, tags=tags, run_name=logger.run_name).info.run_id
-                values = flat_values(config).items()
-                client.log_batch(self._id, params=[mlflow.entities.Param(_for_mlflow(k), str(v)) for k, v in values])
-        except Exception as error:
-            raise UserError(f"Could not start the MLflow run: {first_line(error)}\nCheck logger.uri.") from None
-        if uri.startswith(("sqlite:", "file:")):  # any other may hold a password
-            say(f"MLflow has this run in {uri}")
+                if last:
+                    self._done.set()
+                    return
+                pause = _POLL_SECONDS
+            if last:
+                self._abandoned.wait(_POLL_SECONDS)
+            else:
+                self._ending.wait(pause)
 
-    def log(self, line: Line) -> None:
-        from mlflow.entities import Metric
+    def _send(self, last: bool) -> None:
+        if not self._connected:
+            self._tracker.connect()
+            self._connected = True
+            self._tried.set()
+        lines, offset = read_metrics(self._outputs.metrics, self._offset)
+        # The ranks rewrite config.yaml after their start-up check, and before their first line.
+        if not self._described and (offset > self._earlier_size or last):
+            self._tracker.describe(self._outputs.saved_config())
+            self._described = True
+        self._tracker.log(lines)
+        self._offset = offset
+        if last:
+            self._tracker.finish(self._succeeded)
 
-        now, values = int(1000 * time.time()), ((name, value) for name, value in line.items() if name != "step")
-        self._client.log_batch(
-            self._id, [Metric(_for_mlflow(name), value, now, line["step"]) for name, value in values]
-        )
-
-    def finish(self, succeeded: bool) -> None:
-        try:
-            self._client.set_terminated(self._id, "FINISHED" if succeeded else "FAILED")
-        except Exception as error:
-            warn(f"Could not close the MLflow run: {first_line(error)}")
+    def _failed(self, error: Exception) -> None:
+        self._connected = False
+        self._error = error
+        is_refusal = isinstance(error, UserError) and not self._tried.is_set()  # `start` or `end` reports that
+        if not (self._warned or is_refusal or self._abandoned.is_set()):
+            self._warned = True
+            warn(f"Could not log to {self._name}, which will be tried again: {without_secrets(first_line(error))}")
+        self._tried.set()
 
 
-def _for_mlflow(name: str) -> str:
-    return re.sub(r"[^\w./ -]", "_", name)
-
-
-_TRACKERS: dict[Logger, Callable[[Config, StartState, str | None], Tracker]] = {
-    Logger.wandb: _Wandb,
-    Logger.tensorboard: _TensorBoard,
-    Logger.mlflow: _Mlflow,
-}
+@contextmanager
+def _without_client_retries() -> Iterator[None]:
+    """MLflow's client would retry one call for four minutes, and say nothing until then."""
+    is_ours = _RETRIES_VARIABLE not in os.environ
+    os.environ.setdefault(_RETRIES_VARIABLE, "0")
+    try:
+        yield
+    finally:
+        if is_ours:
+            os.environ.pop(_RETRIES_VARIABLE, None)

@@ -1,1 +1,1 @@
-"""From a micro-batch to its loss."""
+"""This package builds a model, and runs it from a micro-batch to its loss."""

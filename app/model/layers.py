@@ -1,4 +1,4 @@
-"""How the decoder layers run in a training pass: compiled or not, and what they keep for the backward pass."""
+"""This module applies compilation, activation checkpointing and tiling to the decoder layers."""
 
 import functools
 import itertools
@@ -24,7 +24,7 @@ TILE_TOKENS = 2048
 
 
 class LayerRunner:
-    """Wraps each layer's `forward`. Its settings may change between steps.
+    """The runner wraps each layer's `forward`. Its settings may change between steps.
 
     The checkpoint lies outside the compiled code. transformers' own lies inside, where it keeps torch from compiling
     anything. FSDP's hooks stay outside both.

@@ -1,4 +1,4 @@
-"""Mixed precision: the model computes on bf16 working weights, over fp32 master weights and fp32 gradient sums."""
+"""In mixed precision the model computes on bf16 working weights, over fp32 masters and fp32 gradient sums."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -13,14 +13,14 @@ _masters: dict[tuple[torch.UntypedStorage, int], nn.Parameter] = {}
 
 
 def autocast(device: torch.device, bf16: bool) -> AbstractContextManager[object]:
-    """Turns autocast on or off. The meta device, on which a step can be traced, has none."""
+    """Turn autocast on or off. The meta device, on which a step can be traced, has no autocast."""
     if not torch.amp.is_autocast_available(device.type):
         return nullcontext()
     return torch.autocast(device.type, torch.bfloat16, enabled=bf16)
 
 
 def master_of(copy: Tensor) -> nn.Parameter:
-    """Return the master of a working copy that is in place. An operator knows the copy only by its memory."""
+    """Return a working copy's master, inside `in_place`. An operator knows the copy only by its memory."""
     return _masters[_place(copy)]
 
 
@@ -29,7 +29,7 @@ def _place(tensor: Tensor) -> tuple[torch.UntypedStorage, int]:
 
 
 class WorkingWeights:
-    """For a model that is not sharded, what FSDP's mixed precision does for one that is.
+    """This class does for an unsharded model what FSDP's mixed precision does for a sharded one.
 
     The model's parameters are the masters, which the optimizer, the checkpoints and the export see. Only inside
     `in_place` do the working copies stand in for them. In fp32, a copy shares its master's memory.
@@ -53,7 +53,7 @@ class WorkingWeights:
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
-        """The masters are cast once, on entering, so enter once for all of a step's micro-batches."""
+        """Swap in the working copies. Entering casts the masters, so enter once for all of a step's micro-batches."""
         with torch.no_grad():
             for master, copy in self._copies.items():
                 copy.grad = None  # a pass that failed may have left one
@@ -80,7 +80,7 @@ class WorkingWeights:
         return None if copy.dtype is master.dtype else copy.detach()
 
     def _add_gradient(self, master: nn.Parameter, copy: Tensor) -> None:
-        """The copy has no gradient if a fused product has added it to the master's already."""
+        """Move the copy's gradient to its master. The copy has none if a fused matmul has added it there already."""
         gradient, copy.grad = copy.grad, None
         if gradient is not None:
             master.grad = gradient.to(master.dtype) if master.grad is None else master.grad.add_(gradient)
@@ -89,7 +89,7 @@ class WorkingWeights:
 
 
 class Fp32Pass:
-    """Lets a bf16 model compute in fp32 for the start-up check, which could not otherwise tell a fault from rounding.
+    """A bf16 model computes in fp32 for the start-up check, which could not otherwise tell a fault from rounding.
 
     The weights are widened a unit at a time, after FSDP has gathered them. A unit is a layer, or its experts.
     """
@@ -126,7 +126,10 @@ class Fp32Pass:
         return [module for module in outer.modules() if module not in inner]
 
     def _tables(self) -> list[nn.Module]:
-        """Embeddings are large, so only the rows that they give are widened. peft reads an adapted table itself."""
+        """Return the embedding tables, of which only the output is widened, since they are large.
+
+        A table with a token adapter is left out, because peft reads its weight directly.
+        """
         modules = self._model.named_modules()
         return [m for name, m in modules if isinstance(m, nn.Embedding) and "token_adapter" not in name]
 

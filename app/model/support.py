@@ -1,30 +1,55 @@
-"""The checks that need no weights. They run before any load."""
+"""These checks refuse unsupported models and settings before any weights are loaded."""
 
 import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from app.config import CollatorConfig, Layout, ModelConfig
 from app.messages import UserError, warn
 from app.model.forward import ForwardOptions
+from app.model.score_head import AS_SCORER
 from app.model.traits import Architecture, ModelTraits, expert_count
-from app.model.wrappers import auto_class
+from app.model.vision.towers import auto_class
+from app.model.weights.loading import ITS_SOURCE
 
 OWN_ATTENTION = "Add collator=bshd parallel.cp=1, which runs the model's own attention for any causal objective."
+_OTHER_HEAD = re.compile(r"For\w*(Classification|Regression|Reward|Scor|QuestionAnswering|MultipleChoice|Retrieval)")
 
 
-def require_language_model(config: PreTrainedConfig, base: ModelConfig) -> None:
+def require_language_model(config: PreTrainedConfig, base: ModelConfig, may_score: bool = False) -> None:
+    """Refuse any other model than a causal one. With `may_score`, its head may be a classifier's."""
+    is_scorer = Architecture(config).is_scorer
     has_vocabulary = hasattr(config.get_text_config(), "vocab_size")
     if not has_vocabulary or (auto_class(config) is None and not base.trust_remote_code):
         raise UserError(f"{base.name_or_path} is a {config.model_type} model, not a causal language model.")
+    named = next(filter(_OTHER_HEAD.search, config.architectures or ()), None)
+    if named and not (base.random_init or (may_score and is_scorer)):
+        raise UserError(
+            f"{base.name_or_path} is a {named}, such as a classifier or a reward model. Its head gives scores, and "
+            f"it has no trained head that predicts tokens. {ITS_SOURCE}" + f" {AS_SCORER}" * is_scorer
+        )
     if setting := Architecture(config).bidirectional_setting:
         raise UserError(
             f"{base.name_or_path} is not causal: with {setting} in its config, a token sees the one that it predicts."
         )
 
 
+@contextmanager
+def about_frozen(name: str) -> Iterator[None]:
+    """Say that a refusal is about one of the objective's frozen models, whose place is not `model.name_or_path`."""
+    try:
+        yield
+    except UserError as error:
+        text = str(error).replace("model.name_or_path", f"objective.{name}")
+        text = re.sub(r" [^.]*\bmodel\.(head|tokenizer|random_init)\b[^.]*\.", f" Choose another {name}.", text)
+        raise UserError(f"The objective's {name} cannot be used. {text}") from None
+
+
 def planned_obstacle(model: PreTrainedModel, longest: int) -> str | None:
-    """What keeps samples of this length from sharing a row or being split over CP ranks. The model may be empty."""
+    """Return why samples this long cannot share a row or be split over CP ranks, if so. A meta model will do."""
     architecture, traits = Architecture(model.config), ModelTraits(model)
     if unknown := traits.unknown_mixers:
         return f"has {', '.join(sorted(unknown))} layers, through which one sample would leak into the next"
@@ -40,9 +65,9 @@ def planned_obstacle(model: PreTrainedModel, longest: int) -> str | None:
 def require_supported(
     model: PreTrainedModel, base: ModelConfig, options: ForwardOptions, longest: int, spans: bool
 ) -> None:
-    """`spans` says whether the objective reads some tokens bidirectionally."""
+    """Refuse options that the model cannot run. `spans` says whether the objective has bidirectional spans."""
     name, architecture, traits = base.name_or_path, Architecture(model.config), ModelTraits(model)
-    if architecture.is_wrapper and model.get_output_embeddings() is None:
+    if architecture.is_wrapper and traits.head is None:
         raise UserError(f"{name} is a {model.config.model_type} model, which has no language model's head to train.")
     if options.planned_attention and (obstacle := planned_obstacle(model, longest)):
         raise UserError(f"{name} {obstacle}. {OWN_ATTENTION}")
@@ -83,7 +108,7 @@ def require_embeddings(config: PreTrainedConfig, largest_id: int) -> None:
 
 
 def require_positions(config: PreTrainedConfig, longest: int, collator: CollatorConfig, cp: int) -> None:
-    """`collator.max_tokens` is None where it is still to be chosen."""
+    """Check the longest sample against RoPE's limits and the context. `max_tokens` is None until it is chosen."""
     architecture = Architecture(config)
     for kind, limit in architecture.rope_limits.items():
         if longest <= limit:

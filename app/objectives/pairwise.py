@@ -1,4 +1,4 @@
-"""The base of objectives on preference pairs. It hides the layout, so a subclass writes only its formula."""
+"""Preference objectives build on this module, which hides the batch layout so that each writes only its formula."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -13,62 +13,92 @@ from torch import Tensor
 from app.batching.microbatch import moved
 from app.batching.sampler import Step
 from app.data.corpus import Corpus
-from app.objectives.base import Objective
+from app.model.freezing import without_dropout
+from app.objectives.base import Floats, Objective, SampleResults, SetupContext, record_weights
 from app.objectives.forward_pass import ForwardPass
+
+REWARD_METRICS = dict.fromkeys(["reward_margin", "reward_accuracy", "reward_chosen"], 0.0)
+"""These are the terms of `reward_metrics`, with their coefficients."""
+
+
+def reward_metrics(chosen: Tensor, rejected: Tensor) -> dict[str, Tensor]:
+    return {"reward_margin": chosen - rejected, "reward_accuracy": chosen > rejected, "reward_chosen": chosen}
 
 
 @dataclass(frozen=True)
 class Pairs:
-    """Those of one forward pass. Tensors are [2, pairs]: the chosen sides, then the rejected ones."""
+    """`Pairs` holds one pass's pairs, or larger groups. Tensors are [group_size, groups], chosen side first."""
 
-    log_probabilities: Tensor
-    """Of each side's supervised tokens, summed."""
+    scores: Tensor
+    """These are a reward model's scores, or a language model's log-probabilities."""
     corpus: Corpus
     sample_ids: NDArray[np.int64]
 
     @property
+    def log_probabilities(self) -> Tensor:
+        """Return each side's log-probability, summed over its supervised tokens."""
+        return self.scores
+
+    @property
     def lengths(self) -> Tensor:
-        """The number of supervised tokens."""
+        """Return the number of supervised tokens of each side."""
         return self.look_up(self.corpus.supervised)
 
+    def field(self, name: str) -> Tensor:
+        """Return each pair's value in one of the objective's `fields`."""
+        return moved(torch.from_numpy(self.corpus.field(name, self.sample_ids[0])), self.scores.device)
+
     def look_up(self, by_sample: NDArray[Any]) -> Tensor:
-        """From an array with a value for each sample of the corpus."""
-        return moved(torch.from_numpy(by_sample[self.sample_ids]), self.log_probabilities.device)
+        """Return each side's value from an array that has a value for every sample of the corpus."""
+        return moved(torch.from_numpy(by_sample[self.sample_ids]), self.scores.device)
 
 
 class PairwiseObjective(Objective):
+    """A subclass with a larger `group_size` takes records that are each a `Group` of that many answers."""
+
     group_size = 2
     uses_weights = True
 
     @abstractmethod
     def terms(self, pairs: Pairs) -> Mapping[str, Tensor]:
-        """For each name in `weights`, a value for each pair."""
+        """Return one value per pair for each term that `weights` names."""
 
     def counts(self, step: Step) -> Mapping[str, float]:
-        return dict.fromkeys(self.weights, float(_pair_weights(step.corpus, list(step.samples[::2])).sum()))
+        return dict.fromkeys(self.weights, float(record_weights(step.corpus, step.units).sum()))
 
     def sums(self, forward: ForwardPass) -> Mapping[str, Tensor]:
-        ids, log_probabilities = forward.sample_ids, forward.log_probabilities()
-        sides = np.stack([np.flatnonzero(ids % 2 == side) for side in (0, 1)])  # a chosen sample's index is even
-        by_side = log_probabilities[moved(torch.from_numpy(sides), log_probabilities.device)]
+        ids = forward.sample_ids
+        scores = forward.scores()[:, 0] if self.scores_samples else forward.log_probabilities()
+        sides = np.stack([np.flatnonzero(ids % self.group_size == side) for side in range(self.group_size)])
+        by_side = scores[moved(torch.from_numpy(sides), scores.device)]
         terms = self.terms(Pairs(by_side, forward.step.corpus, ids[sides]))
-        weights = moved(torch.from_numpy(_pair_weights(forward.step.corpus, ids[sides[0]])), by_side.device)
+        weights = moved(torch.from_numpy(record_weights(forward.step.corpus, ids[sides[0]])), by_side.device)
         return {name: forward.once_per_cp_group((values.double() * weights).sum()) for name, values in terms.items()}
 
-    def pair_losses(self, corpus: Corpus, log_probabilities: NDArray[np.float64]) -> NDArray[np.float64]:
-        """Of each of a corpus's pairs alone, from the log-probability of each of its samples."""
-        ids = np.arange(len(log_probabilities)).reshape(-1, 2).T
-        pairs = Pairs(torch.from_numpy(log_probabilities[ids]), corpus, ids)
+    def record_results(self, corpus: Corpus, results: SampleResults) -> dict[str, NDArray[Any]]:
+        scores = results.head[:, 0] if self.scores_samples else -results.losses
+        ids = np.arange(len(scores)).reshape(-1, self.group_size).T
+        pairs = Pairs(torch.from_numpy(scores[ids]), corpus, ids)
         terms = self.terms(pairs)
-        return np.sum(
-            [weight * self.per_pair(name, terms[name], pairs).numpy() for name, weight in self.weights.items()], 0
-        )
+        own = {name: self.per_pair(name, terms[name], pairs).double().numpy() for name in self.weights}
+        loss = np.sum([weight * own[name] for name, weight in self.weights.items() if weight], axis=0)
+        return own | {"loss": loss, "loss_weight": record_weights(corpus, ids[0])}
 
     def per_pair(self, name: str, values: Tensor, pairs: Pairs) -> Tensor:
-        """A term for each pair alone, for an objective whose `counts` are not the number of pairs."""
+        """Return a term's mean for each pair alone. Override this if `counts` is not the number of pairs."""
         return values
 
 
-def _pair_weights(corpus: Corpus, samples: Any) -> NDArray[np.float64]:
-    """All tokens of a pair have its record's weight."""
-    return corpus.total_weights[samples] / corpus.supervised[samples]
+class ReferencedPairs(PairwiseObjective):
+    """A subclass compares the model with a reference, which is the weights that the run began from."""
+
+    uses_reference = True
+    references: Mapping[str, Floats] = {}
+
+    def set_up(self, context: SetupContext) -> None:
+        without_dropout(context.model)  # otherwise the policy would differ from the reference by chance
+        self.references = context.reference_log_probabilities()
+
+    def gains(self, pairs: Pairs) -> Tensor:
+        """Return how much each side's log-probability exceeds the reference's."""
+        return pairs.log_probabilities - pairs.look_up(self.references[pairs.corpus.digest])

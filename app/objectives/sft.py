@@ -1,4 +1,4 @@
-"""`objective=sft`: cross-entropy, averaged over the supervised tokens of a step by their weights."""
+"""`objective=sft` minimises the weighted mean of the cross-entropy over all supervised tokens of a step."""
 
 from collections.abc import Mapping
 

@@ -1,1 +1,1 @@
-"""The ranks, their collectives, and a model spread over them."""
+"""This package spreads a model over the ranks, and runs their collectives."""

@@ -1,7 +1,7 @@
-"""The collectives inside a forward and backward pass, counted so that a rank can take a failed pass up again.
+"""This module counts the collectives of a forward and backward pass, so that a rank can rerun a failed pass.
 
 A rank that runs out of memory in the middle of a pass leaves the others waiting in their next collective. It
-releases them by running the pass again on a tiny stand-in batch, skipping the collectives that it has joined already.
+releases them by running the pass again on a tiny dummy batch, skipping the collectives that it has joined already.
 """
 
 from collections import Counter
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class CollectiveLog:
-    """Counts the current pass's collectives, by kind."""
+    """The log counts the current pass's collectives, by kind."""
 
     def __init__(self) -> None:
         self._joined: Counter[Hashable] = Counter()
@@ -26,14 +26,14 @@ class CollectiveLog:
         self._joined, self._to_skip = Counter(), Counter()
 
     def rewind(self) -> None:
-        """The pass is about to run again."""
+        """Prepare to rerun the pass, skipping the collectives that it has joined so far."""
         self._to_skip = self._joined.copy()
 
     def has_joined(self, kind: Hashable) -> bool:
         return self._joined[kind] > 0
 
     def join(self, kind: Hashable, output: Tensor, collective: Callable[[], T]) -> T | None:
-        """Run a collective that writes `output`. One that is skipped leaves zeros there."""
+        """Run a collective that writes `output`. A skipped collective leaves zeros there."""
         if self._to_skip[kind]:
             self._to_skip[kind] -= 1
             output.zero_()
@@ -45,7 +45,7 @@ class CollectiveLog:
 
 @dataclass(frozen=True)
 class ContextGroup:
-    """The ranks that share each micro-batch under context parallelism."""
+    """These ranks share each micro-batch under context parallelism."""
 
     size: int
     group: dist.ProcessGroup | None

@@ -1,4 +1,4 @@
-"""Expert parallelism (EP): each rank of a group holds some of every layer's experts, and the tokens travel to them.
+"""Under expert parallelism (EP), each rank of a group holds some of each layer's experts, and tokens travel to them.
 
 An expert tensor becomes a DTensor of its whole shape, split along the experts' axis, so checkpoints and the export
 see the same names and shapes at any EP degree. FSDP then shards each rank's part over the ranks that have the same

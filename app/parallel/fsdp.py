@@ -1,6 +1,6 @@
-"""A model whose weights, gradients and optimizer state FSDP2 shards over the ranks."""
+"""This module shards a model's weights, gradients and optimizer state over the ranks with FSDP2."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,21 +10,21 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
-from app.compat.recovery import fsdp_can_recover
+from app.compat.distributed import fsdp_can_recover
 from app.model.forward import ModelWithLoss
 from app.model.traits import ModelTraits
-from app.model.weights import local_part
+from app.model.weights.reading import local_part
 from app.parallel.collectives import CollectiveLog
 from app.parallel.experts import split_experts
 from app.parallel.mesh import Mesh
 
 
 class Sharded:
-    """Shards reduce their gradients in each pass, so that no rank holds whole ones. Replicas meet once in a step."""
+    """Shards reduce their gradients in each pass, so no rank holds whole ones. Replicas all-reduce once in a step."""
 
     def __init__(self, loss_model: ModelWithLoss, mesh: Mesh, log: CollectiveLog) -> None:
         self.gradient_divisor, self.gradient_copies = mesh.size, mesh.size // mesh.topology.shards
-        # Under EP the size of each message follows from the routing, which a stand-in batch could not repeat.
+        # Under EP the size of each message follows from the routing, which a dummy batch could not repeat.
         self.can_recover = fsdp_can_recover() and mesh.topology.ep == 1
         self._log, self._recovered = log, False
         ranks = mesh.new_fsdp_mesh()
@@ -43,8 +43,8 @@ class Sharded:
             register_fsdp_forward_method(loss_model, method)
         if self.can_recover:
             for number, unit in enumerate(self._units):
-                unit.set_custom_all_gather(_AllGather(log, number))
-                unit.set_custom_reduce_scatter(_ReduceScatter(log, number))
+                unit.set_custom_all_gather(_Logged(log, ("all_gather", number), dist.all_gather_single))
+                unit.set_custom_reduce_scatter(_Logged(log, ("reduce_scatter", number), dist.reduce_scatter_single))
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -71,7 +71,7 @@ class Sharded:
         return None
 
     def finish_gradients(self) -> None:
-        """FSDP has taken the mean over each unit's ranks. For experts, each of those stands for a whole EP group.
+        """Divide the experts' gradients by the EP size. FSDP has averaged them over only one rank of each EP group.
 
         `set_gradient_divide_factor` would do the same, but on gloo it divides twice where a unit has one rank.
         """
@@ -81,7 +81,7 @@ class Sharded:
 
 
 def _shard_experts(loss_model: ModelWithLoss, mesh: Mesh, policy: MixedPrecisionPolicy) -> list[nn.Parameter]:
-    """Each layer's experts are a unit of their own, over the ranks that have the same ones. Returns their weights."""
+    """Make each layer's experts an FSDP unit, over the ranks that have the same experts. Return their parameters."""
     ranks = mesh.new_expert_mesh()
     holders = ranks["replicate", "shard"] if ranks.ndim == 3 else ranks["shard"]
     layers = ModelTraits(loss_model.model).experts.values()
@@ -93,26 +93,14 @@ def _shard_experts(loss_model: ModelWithLoss, mesh: Mesh, policy: MixedPrecision
 
 @dataclass(frozen=True)
 class _Logged:
-    """FSDP's interface for a collective of the caller's own."""
+    """FSDP calls this in place of its own all-gather or reduce-scatter, so that the log counts the collective."""
 
     log: CollectiveLog
-    unit: int
+    kind: tuple[str, int]
+    collective: Callable[..., dist.Work | None]
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
-
-class _AllGather(_Logged):
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> dist.Work | None:
-        kind = ("all_gather", self.unit)
-        return self.log.join(
-            kind, output_tensor, lambda: dist.all_gather_single(output_tensor, input_tensor, **options)
-        )
-
-
-class _ReduceScatter(_Logged):
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> dist.Work | None:
-        kind = ("reduce_scatter", self.unit)
-        return self.log.join(
-            kind, output_tensor, lambda: dist.reduce_scatter_single(output_tensor, input_tensor, **options)
-        )
+        return self.log.join(self.kind, output_tensor, lambda: self.collective(output_tensor, input_tensor, **options))

@@ -1,4 +1,4 @@
-"""The ranks of a run, and their process groups.
+"""This module lays out the ranks of a run, and makes their process groups.
 
 Rank r has the coordinates of element r of a [dp_replicate, dp_shard, cp] grid, so a CP group is a run of neighbours.
 Without sharding, dp_shard is 1. With it, FSDP shards over dp_shard and cp together, and replicates over the rest.
@@ -7,7 +7,7 @@ Expert parallelism regroups the ranks of those shards: an EP group is a run of n
 
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -34,9 +34,9 @@ class Mesh:
     topology: Topology = field(default_factory=Topology)
     rank: int = 0
     loss_group: dist.ProcessGroup | None = None
-    """All ranks. They take different tokens, so their losses and gradients add up."""
+    """This group has all ranks. They take different tokens, so their losses and gradients add up."""
     host_group: dist.ProcessGroup | None = None
-    """For values on the host. Sent through NCCL, each would make the host wait for all that the GPU has queued."""
+    """This gloo group carries host values. Through NCCL, each would make the host wait for the GPU's whole queue."""
     cp_group: dist.ProcessGroup | None = None
 
     @classmethod
@@ -47,7 +47,7 @@ class Mesh:
 
     @classmethod
     def over_world(cls, device: torch.device, topology: Topology) -> "Mesh":
-        """Once torch.distributed is initialised. `init_device_mesh` would not give the groups `parallel.timeout`."""
+        """Make the groups once torch.distributed is initialised. `init_device_mesh` would not set their timeout."""
         cp_group = _new_group(topology, ("cp",)) if topology.cp > 1 else None
         groups = _new_group(topology, DIMS), _new_group(topology, DIMS, "gloo"), cp_group
         return cls(device, topology, dist.get_rank(), *groups)
@@ -73,7 +73,7 @@ class Mesh:
         return self.rank == 0
 
     def new_fsdp_mesh(self) -> DeviceMesh:
-        """As `fully_shard` takes it: one dimension, or two for HSDP."""
+        """Return the mesh that `fully_shard` takes: one dimension, or two for HSDP."""
         shards = _new_group(self.topology, SHARD_DIMS)
         if shards.size() == self.size:
             return DeviceMesh.from_group(shards, self.device.type)
@@ -89,11 +89,11 @@ class Mesh:
         return DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=names)
 
     def new_host_group(self) -> dist.ProcessGroup:
-        """Of all ranks, for collectives that run beside the training's."""
+        """Make another gloo group of all ranks, for collectives that run beside the training's."""
         return _new_group(self.topology, DIMS, "gloo")
 
     def all_reduce_sum(self, values: Tensor) -> Tensor:
-        """Over the loss group, in place and on the device."""
+        """Sum over the loss group, in place and on the device."""
         if self.loss_group is not None:
             dist.all_reduce(values, group=self.loss_group)
         return values
@@ -113,7 +113,7 @@ class Mesh:
             dist.barrier(self.host_group)
 
     def meets_others(self, seconds: float | None) -> bool:
-        """Wait at a barrier, for at most so long if that is given. After a False, the host group is of no more use."""
+        """Return whether all ranks reach a barrier within any time limit. After a False, the host group is unusable."""
         if seconds is None or self.host_group is None:
             self.barrier()
             return True
@@ -129,7 +129,7 @@ class Mesh:
         return values
 
     def broadcast_object(self, value: T) -> T:
-        """Rank 0's."""
+        """Return rank 0's value."""
         values = [value]
         if self.host_group is not None:
             dist.broadcast_object_list(values, src=0, group=self.host_group)
@@ -142,7 +142,7 @@ def _grid(topology: Topology) -> Tensor:
 
 
 def _new_group(topology: Topology, dims: tuple[str, ...], backend: str | None = None) -> dist.ProcessGroup:
-    """The ranks that differ from this one only along `dims`. Every rank must ask."""
+    """Make the group of the ranks that differ from this one only along `dims`. Every rank must call this."""
     return _group_along(_grid(topology), [DIMS.index(dim) for dim in dims], topology.timeout, backend)
 
 
@@ -150,4 +150,4 @@ def _group_along(grid: Tensor, axes: list[int], timeout: int, backend: str | Non
     others = [axis for axis in range(grid.ndim) if axis not in axes]
     members = grid.permute(*others, *axes).flatten(len(others))
     groups = members.reshape(-1, members.shape[-1]).tolist()
-    return dist.new_subgroups_by_enumeration(groups, timedelta(seconds=timeout), backend)[0]
+    return cast(dist.ProcessGroup, dist.new_subgroups_by_enumeration(groups, timedelta(seconds=timeout), backend)[0])

@@ -1,4 +1,4 @@
-"""A whole model on each rank, whose fp32 gradients the ranks sum once in a step.
+"""This module keeps a whole model on each rank, and sums the ranks' fp32 gradients once in a step.
 
 DistributedDataParallel sums gradients in their parameters' type, so it cannot keep fp32 sums for bf16 weights.
 """
@@ -28,9 +28,8 @@ class Replicated:
     def __init__(self, loss_model: ModelWithLoss, mesh: Mesh) -> None:
         self.gradient_copies = mesh.size
         self._mesh = mesh
-        self._weights = WorkingWeights(
-            loss_model, torch.bfloat16 if loss_model.bf16 else torch.float32, self._on_gradient
-        )
+        dtype = torch.bfloat16 if loss_model.bf16 else torch.float32
+        self._weights = WorkingWeights(loss_model, dtype, self._on_gradient)
         # In about the order in which the backward pass reaches them. One rank has nothing to reduce.
         self._reduced = [p for p in loss_model.parameters() if p.requires_grad and mesh.size > 1][::-1]
         runs = in_order((parameter.numel() for parameter in self._reduced), _BUCKET_SIZE)
@@ -49,7 +48,7 @@ class Replicated:
         self._last_pass = last
 
     def recover(self) -> None:
-        """Nothing to undo: a bucket that has started is not started again."""
+        """There is nothing to undo, since a bucket that has started is not started again."""
 
     def copy_to_write(self, master: nn.Parameter) -> Tensor | None:
         return self._weights.copy_to_write(master)

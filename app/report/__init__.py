@@ -1,1 +1,1 @@
-"""What Spanloom shows: the preview, a job's report, a sweep's table and the model card."""
+"""This package makes the preview, a job's report, a sweep's table and the model card."""

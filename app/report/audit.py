@@ -1,11 +1,13 @@
-"""Statistics of a whole tokenized data set."""
+"""This module computes statistics of a whole tokenized data set: lengths, duplicates, conflicts and padding."""
 
 import hashlib
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from app.batching.batcher import Batcher
 from app.batching.budgets import BudgetSurvey, longest_unit, sample_steps
@@ -13,6 +15,8 @@ from app.batching.sampler import epoch_steps
 from app.config import CollatorConfig, Config, Layout
 from app.config.batches import BatchSettings
 from app.data.corpus import Corpus
+from app.data.fields import LABEL
+from app.data.sample import Sample
 
 PADDING_STEPS = 200
 COMPARED_RECORDS = 2**19
@@ -23,36 +27,54 @@ _BINS = 10
 class Repeats:
     count: int
     examples: list[tuple[str, str]]
-    """Where a record is, and where the one that it matches is."""
+    """Each example gives the origin of a record, and that of the record that it matches."""
 
 
 @dataclass(frozen=True)
 class LayoutUse:
     padding: float
-    """As a share of the computed tokens."""
+    """This share of the computed tokens is padding."""
     shared: float
-    """The share of the samples' tokens that a shared prefix saves."""
+    """Shared prefixes save this share of the samples' tokens."""
     budget: int
 
 
+def whole_lengths(corpus: Corpus) -> NDArray[np.int64]:
+    """Return the samples' lengths before `dataset.max_length` dropped or cut any, in no particular order."""
+    lengths, counts = np.unique(corpus.lengths, return_counts=True)
+    samples = Counter(dict(zip(lengths.tolist(), counts.tolist(), strict=True)))
+    issues = corpus.issue_counts
+    samples.update({int(length): count for length, count in issues.overlong.items()})
+    samples -= Counter({int(length): count for length, count in issues.shortened.items()})
+    return np.repeat(list(samples), list(samples.values()))
+
+
 def histogram(corpus: Corpus) -> list[tuple[int, int, int]]:
-    """The shortest length, the longest and the number of samples in each bin."""
-    low, high = int(corpus.lengths.min()), int(corpus.lengths.max())
+    """Return each bin's shortest length, longest length and number of samples. Dropped samples count too."""
+    lengths = whole_lengths(corpus)
+    low, high = int(lengths.min()), int(lengths.max())
     width = (high - low) // _BINS + 1
-    counts = np.bincount((corpus.lengths - low) // width).tolist()
+    counts = np.bincount((lengths - low) // width).tolist()
     return [(low + at * width, min(low + (at + 1) * width - 1, high), count) for at, count in enumerate(counts)]
 
 
 def record_digests(corpus: Corpus) -> list[bytes]:
     digests = []
     for record in range(min(len(corpus), COMPARED_RECORDS)):
-        tokens = b"".join(corpus.sample(index).input_ids.tobytes() for index in corpus.samples_of(record))
-        digests.append(hashlib.blake2b(tokens, digest_size=12).digest())
+        samples = map(corpus.sample, corpus.samples_of(record))
+        contents = b"".join(_contents(sample, 0, len(sample)) + repr(sample.fields).encode() for sample in samples)
+        digests.append(hashlib.blake2b(contents, digest_size=12).digest())
     return digests
 
 
+def _contents(sample: Sample, start: int, end: int) -> bytes:
+    """Return some of a sample's tokens with the digests of their images, which the tokens do not tell apart."""
+    digests = (image.ref.digest for image in sample.images if start <= image.start < end)
+    return sample.input_ids[start:end].tobytes() + "".join(digests).encode()
+
+
 def repeats(corpus: Corpus, digests: list[bytes], other: Corpus, other_digests: list[bytes]) -> Repeats:
-    """Records of `corpus` whose tokens `other` has too. Within one corpus, the first of a kind does not count."""
+    """Find the records of `corpus` whose tokens `other` has too. Within one corpus, a first copy does not count."""
     first: dict[bytes, int] = {}
     for record, digest in enumerate(other_digests):
         first.setdefault(digest, record)
@@ -64,23 +86,34 @@ def repeats(corpus: Corpus, digests: list[bytes], other: Corpus, other_digests: 
     return _repeats_of(pairs, corpus, other)
 
 
+def is_labelled(corpus: Corpus) -> bool:
+    return LABEL in corpus.spec.fields
+
+
 def answer_digests(corpus: Corpus) -> Iterator[tuple[int, bytes, bytes]]:
-    """For each answer that has a prompt: its record, and digests of both. A pair counts by its chosen side."""
+    """Yield the record, prompt digest and answer digest of each prompted answer. A pair counts by its chosen side.
+
+    A labelled record's whole text stands for its prompt, and its label for its answer.
+    """
     for record in range(min(len(corpus), COMPARED_RECORDS)):
-        for index in corpus.samples_of(record)[: 1 if corpus.paired else None]:
+        for index in corpus.answers_of(record):
             sample, context, done = corpus.sample(index), hashlib.blake2b(digest_size=12), 0
+            if is_labelled(corpus):
+                context.update(_contents(sample, 0, len(sample)))
+                yield record, context.digest(), repr(sample.fields[LABEL]).encode()
+                continue
             edges = np.flatnonzero(np.diff(sample.supervised, prepend=False, append=False)).reshape(-1, 2)
             if len(edges) and edges[0, 0] == 1:
-                continue  # plain text, or trained prompts
+                continue  # the sample has no prompt: it is plain text, or its prompts are trained
             for start, end in edges.tolist():
-                context.update(sample.input_ids[done:start].tobytes())
+                context.update(_contents(sample, done, start))
                 answer = hashlib.blake2b(sample.input_ids[start:end].tobytes(), digest_size=12)
                 yield record, context.digest(), answer.digest()
                 done = start
 
 
 class Answers:
-    """The answers that a corpus gives to each of its prompts."""
+    """This index holds the answers that a corpus gives to each of its prompts."""
 
     def __init__(self, corpus: Corpus) -> None:
         self._corpus = corpus
@@ -94,11 +127,11 @@ class Answers:
                 self._conflicts.setdefault(record, earlier)
 
     def conflicts(self) -> Repeats:
-        """Records that answer a prompt otherwise than the first one with that prompt does."""
+        """Find the records whose answer differs from that of the first record with the same prompt."""
         return _repeats_of(list(self._conflicts.items()), self._corpus, self._corpus)
 
     def contradicted(self, held_out: Corpus) -> Repeats:
-        """Held-out records with a prompt that is trained with another answer."""
+        """Find the held-out records whose prompt is trained with another answer."""
         found: dict[int, int] = {}
         for record, prompt, answer in answer_digests(held_out):
             first, first_answer = self._first.get(prompt, (None, None))
@@ -112,10 +145,10 @@ def _repeats_of(pairs: list[tuple[int, int]], corpus: Corpus, other: Corpus) -> 
 
 
 def layout_use(corpus: Corpus, config: Config, layout: Layout) -> LayoutUse | None:
-    """Over the first steps, with memory for any budget. None if the samples do not fit this collator's rows."""
+    """Measure padding and sharing over the first steps, given unlimited memory. Return None if a row is too short."""
     collator = config.collator
     if layout is not collator.layout:
-        share_prefixes = collator.share_prefixes or collator.layout is Layout.bshd  # which could not have asked for it
+        share_prefixes = collator.share_prefixes or collator.layout is Layout.bshd  # bshd cannot ask for sharing
         collator = CollatorConfig(layout, collator.max_tokens, share_prefixes)
     if layout is Layout.packed and longest_unit(corpus) > collator.budget:
         return None

@@ -1,28 +1,29 @@
-"""Charts as SVG files in base 64. matplotlib is slow to import, so that is done only here and only when drawing."""
+"""This module draws charts as SVG in base 64. matplotlib is slow to import, so only drawing here imports it."""
 
 import base64
 import io
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from app.messages import printable
 
 Curve = tuple[Sequence[float], Sequence[float]]
 Charts = Mapping[str, Mapping[str, Curve]]
-"""Curves by their labels, by the title of their chart."""
+"""Each chart's title maps to its curves, which are keyed by their labels."""
 
 _MOST_POINTS, _MOST_MARKED, _MOST_BINS = 1000, 30, 40
 _LOOK = {"axes.spines.top": False, "axes.spines.right": False, "font.size": 10, "axes.formatter.limits": (-3, 5)}
 
 
 def line_charts(charts: Charts) -> dict[str, str]:
-    """By title. A chart with no points is left out."""
-    drawn = {title: {label: curve for label, curve in curves.items() if curve[0]} for title, curves in charts.items()}
-    return {title: _chart(title, "Step", _lines(curves)) for title, curves in drawn.items() if curves}
+    """Draw each chart that has any points, and return the images by title."""
+    drawn = {title: curves for title, curves in charts.items() if any(steps for steps, _ in curves.values())}
+    return {title: _chart(printable(title), "Step", partial(_draw_lines, curves)) for title, curves in drawn.items()}
 
 
 def histogram_chart(title: str, label: str, values: Any) -> str:
-    """Of an array of whole numbers."""
+    """Draw a histogram of an array of integers."""
     low, high = int(values.min()), int(values.max())
     width = (high - low) // _MOST_BINS + 1
     edges = [low - 0.5 + at * width for at in range((high - low) // width + 2)]
@@ -35,21 +36,19 @@ def histogram_chart(title: str, label: str, values: Any) -> str:
     return _chart(title, label, draw)
 
 
-def _lines(curves: Mapping[str, Curve]) -> Callable[[Any], None]:
-    def draw(axes: Any) -> None:
-        import numpy as np
+def _draw_lines(curves: Mapping[str, Curve], axes: Any) -> None:
+    import numpy as np
 
-        for label, curve in curves.items():
-            points = np.array(curve, dtype=np.float64)
-            if points.shape[1] > _MOST_POINTS:  # the means of runs of steps
-                points = np.stack([run.mean(axis=1) for run in np.array_split(points, _MOST_POINTS, axis=1)], 1)
-            axes.plot(
-                *points, label=printable(label), marker="o" if points.shape[1] <= _MOST_MARKED else "", markersize=3
-            )
-        if any(curves):
-            axes.legend(frameon=False, ncols=1 + len(curves) // 8)
-
-    return draw
+    named = {}
+    for label, curve in curves.items():  # an empty curve takes its colour too, so a run has one colour in every chart
+        points = np.array(curve, dtype=np.float64)
+        if points.shape[1] > _MOST_POINTS:  # a long curve is drawn as the means of consecutive steps
+            points = np.stack([run.mean(axis=1) for run in np.array_split(points, _MOST_POINTS, axis=1)], 1)
+        [line] = axes.plot(*points, marker="o" if points.shape[1] <= _MOST_MARKED else "", markersize=3)
+        if label and curve[0]:
+            named[printable(label)] = line
+    if named:
+        axes.legend(list(named.values()), list(named), frameon=False, ncols=1 + len(named) // 8)
 
 
 def _chart(title: str, x_label: str, draw: Callable[[Any], None]) -> str:

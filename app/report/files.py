@@ -1,10 +1,11 @@
-"""The files that the data is written out as: the dump of every sample, the preview's page, and indexed tokens."""
+"""This module writes the data out: as a dump of every sample, as the preview's page, or as indexed tokens."""
 
 import itertools
 import json
 import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import TextIO
 
@@ -24,7 +25,10 @@ def write_dump(data: Data, name: str) -> None:
                 tokens = {"input_ids": sample.input_ids.tolist(), "labels": sample.labels.tolist()}
                 if sample.weights is not None:
                     tokens["weights"] = (sample.weights * sample.supervised).tolist()
-                file.write(json.dumps(origin | tokens | ({"spans": sample.spans} if sample.spans else {})) + "\n")
+                others = {name: value for name in ("spans", "fields") if (value := getattr(sample, name))}
+                if sample.images:
+                    others["images"] = [asdict(own.ref) | {"start": own.start, "end": own.end} for own in sample.images]
+                file.write(json.dumps(origin | tokens | others) + "\n")
 
 
 def write_preview_page(page: str, data: Data, name: str) -> None:
@@ -33,15 +37,17 @@ def write_preview_page(page: str, data: Data, name: str) -> None:
 
 
 def write_tokens(data: Data, name: str, vocabulary: int) -> None:
-    """In Megatron's format: the training split, and each held-out set and weighted source beside it."""
+    """Write the training split in Megatron's format, with each held-out set and weighted source beside it."""
     prefix = Path(name.removesuffix(".bin").removesuffix(".idx")).expanduser()
-    if data.inspected.paired:
-        raise UserError("The indexed format has no pairs. Add prepare.indexed=null.")
+    if data.inspected.group_size > 1 or data.inspected.spec.fields:
+        raise UserError("The indexed format has no pairs and no columns. Add prepare.indexed=null.")
+    if data.processor is not None:
+        raise UserError("The records have images, which the indexed format cannot hold. Add prepare.indexed=null.")
     sets = {prefix: data.records()}
     for title, held in data.held_out.items():
         stem = Path(f"{prefix}-eval-{title}" if title else f"{prefix}-eval")
         sets[stem] = zip(itertools.repeat(held), range(len(held)))
-    weighted = {Path(f"{prefix}-{name}"): (name, weight) for name, weight in data.weights.items()}
+    weighted = {Path(f"{prefix}-{name}"): (name, weight) for name, weight in data.blend_weights.items()}
     sets |= {stem: data.records(name) for stem, (name, _) in weighted.items()}
     files = [Path(f"{stem}.{suffix}") for stem in sets for suffix in ("bin", "idx")]
     if existing := next(filter(Path.exists, files), None):
@@ -53,10 +59,8 @@ def write_tokens(data: Data, name: str, vocabulary: int) -> None:
         before = None
         for corpus, record in records:
             part, at = corpus.locate(record)
-            origin = (
-                part.name,
-                *(part.store.arrays[name][at] for name in ("files", "source_indices", "transform_indices")),
-            )
+            place = [part.store.arrays[name][at] for name in ("files", "source_indices", "transform_indices")]
+            origin = (part.name, *place)
             for index in corpus.samples_of(record):
                 masked |= corpus.supervised[index] < corpus.lengths[index] - 1
                 yield corpus.sample(index).input_ids, origin != before

@@ -1,4 +1,4 @@
-"""metrics.jsonl, which may be growing or torn."""
+"""This module reads and writes metrics.jsonl, which may still be growing or have a line that a crash has torn."""
 
 import json
 import threading
@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from app.atomic import published_file
+from app.config.scores import is_detail
+from app.files import published_file
 from app.messages import warn
 
 Line = dict[str, float]
@@ -15,7 +16,7 @@ _POLL_SECONDS = 1.0
 
 
 def read_metrics(path: Path, offset: int = 0) -> tuple[list[Line], int]:
-    """The whole lines from a byte offset on, and the offset after them. One that a crash has torn is left out."""
+    """Return the whole lines from a byte offset on, and the offset after them. A torn line is left out."""
     with path.open("rb") as file:
         file.seek(offset)
         whole, newline, _ = file.read().rpartition(b"\n")
@@ -29,7 +30,7 @@ def append_metrics(path: Path, line: Line) -> None:
 
 @contextmanager
 def following(path: Path, receive: Callable[[list[Line], bool], None]) -> Iterator[None]:
-    """On a thread, hands over the lines that are added from now on, and says when it does so for the last time."""
+    """Call `receive` on a thread with the lines that are added from now on, and whether this call is the last."""
     done, offset = threading.Event(), path.stat().st_size
 
     def follow(offset: int) -> None:
@@ -49,11 +50,12 @@ def following(path: Path, receive: Callable[[list[Line], bool], None]) -> Iterat
 
 
 def listed(line: Line) -> str:
-    return ", ".join(f"{name} {value:.4f}" for name, value in line.items() if name != "step")
+    """Return the metrics as one line of text, without those of single classes and fields, which may be hundreds."""
+    return ", ".join(f"{name} {value:.4f}" for name, value in line.items() if name != "step" and not is_detail(name))
 
 
 def series(lines: list[Line], key: str) -> tuple[list[float], list[float]]:
-    """The steps that have a metric, and its values."""
+    """Return the steps that have a metric, and its values at those steps."""
     chosen = [line for line in lines if key in line]
     return [line["step"] for line in chosen], [line[key] for line in chosen]
 

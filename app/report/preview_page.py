@@ -1,4 +1,4 @@
-"""The preview as a page, on which each of the audit's findings links to its example records."""
+"""This module renders the preview as a page, on which each of the audit's findings links to its example records."""
 
 import itertools
 import json
@@ -13,12 +13,14 @@ from app.config.sources import DataSources
 from app.config.splits import Split
 from app.data.dataset import Data
 from app.data.prepare import open_rows
+from app.report.audit import whole_lengths
 from app.report.charts import histogram_chart
 from app.report.page import render
 from app.report.preview import ALL_CLEAR, LAYOUTS_TITLE, Audit, RecordView, shortened, view_record
 from app.report.results import data_names, short_name
+from app.report.thumbnails import thumbnails
 
-_ORIGIN = re.compile(r"(.*?):(\d+)(?=: |\Z)", re.S)  # a bad record's has its error after it
+_ORIGIN = re.compile(r"(.*?):(\d+)(?=: |\Z)", re.S)  # a bad record's origin has its error after it
 _ROWS_SEARCHED = 200_000
 
 
@@ -30,7 +32,7 @@ def preview_page(
     places = {origin: match[0] for origin in named if (match := _ORIGIN.match(origin))}
     wanted = [place for place in dict.fromkeys(places.values()) if all(place != record.origin for record in records)]
     examples = {view.origin: view for view in _tokenized(data, tokenizer, wanted)}
-    examples |= {view.origin: view for view in _as_in_source(config, {*wanted} - examples.keys())}
+    examples |= {view.origin: view for view in _raw_rows(config, {*wanted} - examples.keys())}
     anchors = {view.origin: f"record-{at}" for at, view in enumerate([*records, *examples.values()])}
     anchors |= {origin: anchors[place] for origin, place in places.items() if place in anchors}
     title = "Sample lengths"
@@ -41,11 +43,13 @@ def preview_page(
         audit=audit,
         all_clear=ALL_CLEAR,
         layouts_title=LAYOUTS_TITLE,
-        images={title: histogram_chart(title, "Tokens", data.inspected.lengths)},
+        images={title: histogram_chart(title, "Tokens", whole_lengths(data.inspected))},
         has_spans=data.inspected.span_rule is not None,
+        is_scored=data.inspected.spec.is_scored,
         records=records,
         examples=[examples[place] for place in wanted if place in examples],
         anchors=anchors,
+        thumbnails=thumbnails,
     )
 
 
@@ -57,13 +61,13 @@ def _tokenized(data: Data, tokenizer: PreTrainedTokenizerBase, origins: Sequence
             yield view_record(*first, tokenizer)
 
 
-def _as_in_source(config: Config, origins: set[str]) -> Iterator[RecordView]:
-    """Rows that were left out, so that the store does not have them."""
+def _raw_rows(config: Config, origins: set[str]) -> Iterator[RecordView]:
+    """Yield the source's raw rows for records that were dropped, and so are not in the token store."""
     sources = DataSources.of(config.dataset)
     for wanted in (*sources.train, *sources.held_out):
         if not origins:
             return
-        source = open_rows(replace(wanted.config, split=Split.parse(wanted.config.split).name))
+        source = open_rows(replace(wanted.config, split=Split.parse(wanted.config.split_or_train).name))
         names = source.names
         for file, row in itertools.islice(source.rows(), _ROWS_SEARCHED):
             if (origin := f"{names[file]}:{row.line}") in origins:

@@ -1,4 +1,4 @@
-"""The preview in a terminal. Data is only ever `Text`, never markup."""
+"""This module shows the preview in a terminal. Data is always passed to rich as `Text`, never as markup."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,16 +12,20 @@ from app.data.corpus import Corpus
 from app.messages import printable
 from app.report.audit import histogram
 from app.report.preview import ALL_CLEAR, LAYOUTS_TITLE, Audit, RecordView
+from app.report.thumbnails import caption
 
 _STYLES = {"masked": "dim", "TRAIN": "green", "STOP": "bold magenta", "bidirectional": "cyan"}
+_STYLES |= {"read": "", "SCORE": "bold magenta"}
 _BAR_WIDTH = 40
 
 
 def show_records(records: Sequence[RecordView]) -> Iterator[RenderableType]:
-    """A line for each run of tokens. Its label is in a column of its own, which no data can reach."""
+    """Yield a row for each run of tokens. Its label is in a column of its own, so that no data can pass for one."""
     for record in records:
         for sample in record.samples:
             grid = _grid()
+            for ref in sample.images:
+                grid.add_row("image", _text(f"{caption(ref)}: {ref.location}"))
             for kind, text in sample.runs:
                 grid.add_row(Text(kind, _STYLES[kind]), _text(text.removesuffix("\n"), _STYLES[kind]))
             yield from (Rule(), _text(f"{record.origin}: {sample.title}", "bold"), grid)

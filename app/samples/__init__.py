@@ -1,1 +1,1 @@
-"""The bundled sample data."""
+"""This package holds the bundled sample data."""

@@ -1,1 +1,1 @@
-"""Launching the ranks, the loop that they run, and what it leaves behind."""
+"""This package holds what each rank runs: the start-up checks, the training loop, evaluation and the final export."""

@@ -1,4 +1,4 @@
-"""`optimizer=adamw8bit`: AdamW whose moments take one byte each (Dettmers and others, 2022), on torchao's kernel.
+"""`optimizer=adamw8bit` is AdamW with moments of one byte each (Dettmers et al., 2022), and uses torchao's kernel.
 
 A block of values shares one scale. No block spans two rows of a tensor, and FSDP and EP both split tensors between
 rows. So the state is quantized alike in any layout, and its codes and scales are sharded and saved as the weight is.
@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from app.compat.adam8bit import adamw_update, as_quantized
-from app.model.weights import local_part
+from app.model.weights.reading import local_part
 
-_MOMENTS = {"exp_avg": True, "exp_avg_sq": False}  # and whether each is signed
+_MOMENTS = {"exp_avg": True, "exp_avg_sq": False}  # the value says whether the moment is signed
 _LARGEST_BLOCK, _SMALLEST_BLOCK = 256, 4
 _SMALLEST_QUANTIZED = 4096
 # On a CPU, compiling takes seconds for each size of tensor, which a small one does not repay.
@@ -23,7 +23,7 @@ SMALLEST_COMPILED = 2**16
 
 
 def block_size(weight: Tensor) -> int | None:
-    """None for a weight whose state stays in fp32: a vector, a small matrix, or one with rows of an odd length."""
+    """Return None if the state stays in fp32: for a vector, a small matrix, or a row length not divisible by 4."""
     block = math.gcd(math.prod(weight.shape[1:]), _LARGEST_BLOCK)
     return block if block >= _SMALLEST_BLOCK and weight.numel() >= _SMALLEST_QUANTIZED else None
 
@@ -49,7 +49,7 @@ class AdamW8bit(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            # As a tensor, a new learning rate needs no new graph.
+            # The learning rate is passed as a tensor, so that a new value does not recompile the update.
             settings = torch.tensor(float(group["lr"])), *group["betas"], group["weight_decay"], group["eps"]
             for weight in group["params"]:
                 if weight.grad is not None:

@@ -1,4 +1,4 @@
-"""What a rank's failure means to the user."""
+"""This module turns a rank's failure into a message for the user."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from app.batching.sampler import Step
-from app.checkpoint.disk import disk_error
+from app.checkpoint.folder import disk_error
 from app.messages import UserError, first_line
 from app.parallel.mesh import Mesh
 
@@ -17,7 +17,7 @@ _RECORDS_NAMED = 32
 
 
 def divergence(number: int, results: dict[str, float], step: Step, folder: Path, mesh: Mesh) -> UserError:
-    """For a step whose loss or gradient is not finite. Every rank calls this."""
+    """Build the error for a step whose loss or gradient is not finite. Every rank must call this."""
     origins = [step.corpus.origin(record) for record in step.records]
     records = "; ".join(origins[:_RECORDS_NAMED])
     if len(origins) > _RECORDS_NAMED:
@@ -34,7 +34,7 @@ def divergence(number: int, results: dict[str, float], step: Step, folder: Path,
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """The CPU's allocator raises a plain RuntimeError."""
+    """Match the message as well as the type, since torch's CPU allocator raises a plain RuntimeError."""
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 

@@ -1,10 +1,11 @@
-"""Hands the loop its steps, and takes care of all that can come between two of them."""
+"""This module feeds the training loop its steps, and handles stop signals and stream failures between them."""
 
 import itertools
 import json
 import zlib
 from collections.abc import Callable, Iterator
 
+from app.batching.prefix_tree import prefix_keys
 from app.batching.sampler import Step, all_steps
 from app.checkpoint.resume import StartState
 from app.data.corpus import Corpus
@@ -15,7 +16,7 @@ from app.training.engine import Engine, RankStep
 from app.training.metrics import Metrics
 
 StopSignal = Callable[[], int]
-"""The number of a signal that has asked this rank to stop, or 0."""
+"""A `StopSignal` returns the number of the signal that has asked this rank to stop, or 0 if none has."""
 
 _UNREADABLE = 255  # above any signal's number
 _OUT_OF_STEP = (
@@ -35,14 +36,14 @@ class Interrupted(Exception):
 def feed_steps(
     engine: Engine, data: Corpus | Stream, start: StartState, stop_signal: StopSignal, metrics: Metrics
 ) -> Iterator[RankStep]:
-    """The run's remaining steps. Raises `Interrupted` on a signal, or if a stream fails or differs between ranks."""
+    """Yield the remaining steps. Raise `Interrupted` on a signal, or if a stream fails or differs between ranks."""
     mesh, remaining = engine.mesh, start.run.steps - start.progress.step
     steps: Iterator[Step] = itertools.islice(all_steps(data, start.run.batches, start.progress.position), remaining)
     coming = engine.prefetched(steps)
     for _ in range(remaining):
         try:
             rank_step, problem = next(coming), ""
-            require_embeddings(engine.model.config, rank_step.step.corpus.largest_id)  # a stream's is new
+            require_embeddings(engine.model.config, rank_step.step.corpus.largest_id)  # a stream brings new ids
         except UserError as error:
             problem = str(error)
         checksum = _checksum(rank_step.step) if isinstance(data, Stream) and not problem else 0
@@ -60,9 +61,9 @@ def feed_steps(
 
 
 def _checksum(step: Step) -> int:
-    """Of the step's tokens and masks, and of the position that a checkpoint would hold."""
+    """Hash the step's tokens, masks, loss weights and fields, and the data position that a checkpoint would hold."""
     checksum = zlib.crc32(json.dumps([step.after.window, step.after.steps, step.after.cursors]).encode())
     for sample in map(step.corpus.sample, step.samples):
-        checksum = zlib.crc32(sample.input_ids.tobytes() + sample.supervised.tobytes(), checksum)
-        checksum = zlib.crc32(sample.supervised_weights.tobytes(), checksum)
+        checksum = zlib.crc32(prefix_keys(sample).tobytes() + sample.supervised.tobytes(), checksum)
+        checksum = zlib.crc32(sample.supervised_weights.tobytes() + json.dumps(sample.fields).encode(), checksum)
     return checksum

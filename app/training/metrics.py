@@ -1,4 +1,4 @@
-"""metrics.jsonl and the progress bar."""
+"""This module writes metrics.jsonl and shows the progress bar."""
 
 import shlex
 import sys
@@ -15,14 +15,14 @@ from app.training.engine import RankStep
 
 
 class Metrics:
-    """Does nothing on a rank that is not `active`."""
+    """A rank that is not `active` writes and shows nothing."""
 
     def __init__(self, path: Path, done: int, steps: int, active: bool) -> None:
         self._path, self._active = path, active
         self._bar = ProgressBar("step", steps, done, shown=active)
-        self._named_fields: set[str] = set()
+        self._reported: set[str] = set()
         self.streamed = IssueCounts()
-        """Over the buffers that a stream has read since this start."""
+        """These counts cover the buffers that a stream has read since the run was last started or resumed."""
 
     def __enter__(self) -> Self:
         return self
@@ -52,14 +52,14 @@ class Metrics:
         return self._active and step in series(read_metrics(self._path)[0], "eval_loss")[0]
 
     def new_buffer(self, buffer: Corpus) -> None:
-        """Say what a stream left out or changed in it. A field that is not read is named only once."""
+        """Report the records that a stream dropped or changed in a new buffer. An unread field is named only once."""
         for issues in (part.store.issue_counts for part in buffer.parts if self._active):
-            for line in issues.lines(leaving_out=self._named_fields):
+            for line in issues.lines(leaving_out=self._reported):
                 self._bar.write(f"Warning: in the stream's next {len(buffer):,} records, {line}", sys.stderr)
-            if quiet := issues.bookkeeping(leaving_out=self._named_fields):
+            if quiet := issues.bookkeeping(leaving_out=self._reported):
                 self._bar.write(quiet)
             self.streamed.merge(issues)
-            self._named_fields |= issues.unread_names()
+            self._reported |= issues.unread_names()
 
     def stopped(self, step: int) -> None:
         if self._active:

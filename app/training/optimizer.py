@@ -1,4 +1,4 @@
-"""The optimizer and its learning rate."""
+"""This module builds the optimizer, schedules its learning rate and applies its updates."""
 
 import functools
 import math
@@ -6,34 +6,44 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from app import plugins
 from app.config import Optimizer, OptimizerConfig, Schedule
-from app.config.routes import PLAIN
+from app.config.execution import PLAIN
+from app.config.schedule import Phases
 from app.messages import UserError
-from app.model.weights import local_part
-from app.parallel.grad_norm import clip_factor, scale_gradients
+from app.model.traits import ModelTraits
+from app.model.weights.reading import local_part
+from app.parallel.parallelize import clip_factor, scale_gradients
 from app.training.adam8bit import AdamW8bit
+from app.training.muon import MUON_GROUP, MuonWithAdamW
 
-# Keys of the schema, which any optimizer receives if its constructor names them.
+# Any optimizer receives these config keys if its constructor names them.
 _SETTINGS = ("betas", "eps", "weight_decay")
 # A smaller tensor's update takes less time than a Triton launch, so it goes with the others through torch's kernel.
 SMALLEST_IN_TRITON = 2**19
 
 
-def build_optimizer(model: nn.Module, config: OptimizerConfig, route: str = PLAIN.optimizer) -> torch.optim.Optimizer:
-    """That of `optimizer._target_`, or else of `optimizer.name`. Biases and norm weights do not decay."""
-    kind = _optimizer_class(config, route)
+def build_optimizer(
+    model: nn.Module, config: OptimizerConfig, route: str = PLAIN.optimizer, ranks: dist.ProcessGroup | None = None
+) -> torch.optim.Optimizer:
+    """Build `optimizer._target_` if it is set, or else `optimizer.name`. Biases and norm weights do not decay."""
+    kind = _optimizer_class(config, route, ranks)
     settings = plugins.accepted_settings(kind, config, _SETTINGS, "optimizer")
     if "betas" in settings:
         settings["betas"] = tuple(settings["betas"])
 
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    matrices = muon_matrices(model, config)
+    taken = set(matrices)
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad and parameter not in taken]
     no_decay = {"weight_decay": 0.0} if "weight_decay" in settings else {}
     groups: list[dict[str, Any]] = [
         {"params": [p for p in parameters if p.ndim > 1]},
         {"params": [p for p in parameters if p.ndim <= 1], **no_decay},
+        {"params": matrices, MUON_GROUP: True},
     ]
     options = {"lr": config.lr, **settings, **config.options}
     optimizer = plugins.construct(kind, "optimizer", [group for group in groups if group["params"]], **options)
@@ -42,24 +52,35 @@ def build_optimizer(model: nn.Module, config: OptimizerConfig, route: str = PLAI
     return optimizer
 
 
-def _optimizer_class(config: OptimizerConfig, route: str) -> Callable[..., Any]:
+def muon_matrices(model: nn.Module, config: OptimizerConfig) -> list[nn.Parameter]:
+    """Return the parameters that take Muon's update. The bare module of a start-up check has none."""
+    uses_muon = config.name is Optimizer.muon and isinstance(model, PreTrainedModel)
+    return ModelTraits(model).layer_matrices if uses_muon else []
+
+
+def _optimizer_class(config: OptimizerConfig, route: str, ranks: dist.ProcessGroup | None) -> Callable[..., Any]:
     if config._target_ is not None:
         return plugins.load(config._target_, "optimizer._target_")
     if config.name is Optimizer.adamw8bit:
         return functools.partial(AdamW8bit, compiled=route == "compiled")
+    if config.name is Optimizer.muon:
+        return functools.partial(MuonWithAdamW, fused=route != PLAIN.optimizer, replicas=ranks)
     return functools.partial(torch.optim.AdamW, foreach=False, fused=route != PLAIN.optimizer)
 
 
-def learning_rate(step: int, steps: int, config: OptimizerConfig) -> float:
-    """For a step that is counted from 1. No step has a learning rate of zero, so none is wasted."""
-    warmup = math.ceil(config.warmup_ratio * steps) if config.warmup_steps is None else config.warmup_steps
-    if step <= warmup:
-        return config.lr * step / warmup
-    progress = (step - warmup - 1) / (steps - warmup)
+def learning_rate(step: int, steps: int, config: OptimizerConfig, first_steps: int | None = None) -> float:
+    """Return the learning rate of a step, counted from 1. It is never zero, so no step is wasted."""
+    phases = Phases.of(config, steps, first_steps)
+    if step <= phases.warmup:
+        return config.lr * step / phases.warmup
+    if step <= phases.stable:
+        return config.lr
+    progress = (step - phases.stable - 1) / (steps - phases.stable)
     left = {
         Schedule.cosine: (1 + math.cos(math.pi * progress)) / 2,
         Schedule.linear: 1 - progress,
         Schedule.constant: 1.0,
+        Schedule.wsd: 1 - progress,
     }[config.schedule]
     return config.lr * (config.min_lr_ratio + (1 - config.min_lr_ratio) * left)
 
@@ -69,19 +90,27 @@ class WorkingCopies(Protocol):
 
 
 class Updater:
-    """Clips the gradient, applies it and clears it. The optimizer's state has the same form on every route."""
+    """An updater clips, applies and clears the gradient. The optimizer's state has the same form on every route."""
 
-    def __init__(self, model: nn.Module, config: OptimizerConfig, route: str, copies: WorkingCopies) -> None:
-        self.optimizer = build_optimizer(model, config, route)
+    def __init__(
+        self,
+        model: nn.Module,
+        config: OptimizerConfig,
+        route: str,
+        copies: WorkingCopies,
+        ranks: dist.ProcessGroup | None = None,
+    ) -> None:
+        """Under Muon, the `ranks` of an unsharded model divide its matrices among themselves."""
+        self.optimizer = build_optimizer(model, config, route, ranks)
         self._model, self._max_norm, self._copies = model, config.max_grad_norm, copies
         self._in_triton = route == "triton"
-        self._steps: dict[nn.Parameter, int] = {}  # the state has them too, but on the device
+        self._steps: dict[nn.Parameter, int] = {}  # the optimizer's state has these counts only on the device
 
     def step(self, lr: float, grad_norm: float) -> None:
         factor = clip_factor(grad_norm, self._max_norm)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-            for weight in group["params"] if self._in_triton else ():
+            for weight in group["params"] if self._in_triton and not group.get(MUON_GROUP) else ():
                 if weight.grad is not None and _suits_triton(local_part(weight)):
                     self._update_in_triton(weight, factor, group)
         scale_gradients(self._model, factor)
@@ -90,8 +119,8 @@ class Updater:
 
     @torch.no_grad()
     def _update_in_triton(self, weight: nn.Parameter, factor: float, group: dict[str, Any]) -> None:
-        """The gradient is cleared, so that torch's optimizer passes over the weight."""
-        from app.model.kernels.adamw import adamw_  # which imports Triton
+        """Update one weight with the Triton kernel, and clear its gradient so that torch's optimizer skips it."""
+        from app.model.kernels.adamw import adamw_  # imported late, since it imports Triton
 
         state = self.optimizer.state[weight]
         if weight not in self._steps:

@@ -1,12 +1,13 @@
-"""A rank's passes over one step. If one fails, the rank still keeps the others from waiting for it."""
+"""This module runs a rank's passes over one step, so that a failed pass does not leave the other ranks waiting."""
 
 import gc
 from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
 
 import torch
 
 from app.batching.microbatch import MicroBatch
-from app.compat.recovery import compiler_failure
+from app.compat.distributed import compiler_failure
 from app.config.execution import Failure
 from app.messages import first_line, warn
 from app.parallel.collectives import CollectiveLog
@@ -19,24 +20,27 @@ Batches = Sequence[MicroBatch]
 def run_passes(
     passes: Sequence[Batches],
     run: Callable[[Batches], object],
-    model: Parallelized,
-    log: CollectiveLog,
+    models: Sequence[tuple[Parallelized, CollectiveLog]],
     survivable: Collection[Failure],
 ) -> Failure | None:
-    """After a `survivable` failure, that pass and the rest run on stand-ins, and the step must be taken again."""
+    """After a `survivable` failure, that pass and the rest run on dummy batches, and the step must be retried."""
     failure = None
-    with model.computing():
+    with ExitStack() as stack:
+        for model, _ in models:
+            stack.enter_context(model.computing())
         for number, batches in enumerate(passes, start=1):
-            log.start_pass()
-            model.start_pass(last=number == len(passes))
+            for model, log in models:
+                log.start_pass()
+                model.start_pass(last=number == len(passes))
             if failure is None:
                 if (failure := _try(run, batches, survivable)) is None:
                     continue
-                gc.collect()  # the failed pass's activations
-                log.rewind()
-                model.recover()
+                gc.collect()  # frees the failed pass's activations
+                for model, log in models:
+                    log.rewind()
+                    model.recover()
             with torch.compiler.set_stance("force_eager"):  # a compiler needs memory too, and may be what failed
-                run([batch.stand_in() for batch in batches])
+                run([batch.dummy() for batch in batches])
     return failure
 
 

@@ -1,4 +1,4 @@
-"""Settles a run's routes before step 1. A route that fails its proof on any rank gives way on all of them."""
+"""This module settles a run's routes before step 1. A route that fails its proof on any rank is replaced on all."""
 
 import functools
 import gc
@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from app.compat.recovery import compiler_failure
-from app.config.execution import CHECKPOINTING, COMPILE
-from app.config.routes import PLAIN, Routes
+from app.compat.distributed import compiler_failure
+from app.config.execution import CHECKPOINTING, COMPILE, HEAD, PLAIN, Routes
 from app.messages import UserError, first_line, warn
 from app.model.check import NeedsOwnAttention
 from app.model.proofs.comparison import Disagreement, NoReference
@@ -25,9 +24,9 @@ _PROVED_WHEN_PLAIN = ("attention", "experts", "head")
 
 class Problem(NamedTuple):
     text: str
-    """A clause that says what happened, such as "its output is off by 50%"."""
+    """The text is a clause that says what happened, such as "its output is off by 50%"."""
     is_fault: bool
-    """False where the proof could not be completed, so that the route may yet be right."""
+    """A proof that could not be completed is not a fault, since the route may still be correct."""
 
 
 @dataclass
@@ -36,17 +35,17 @@ class Proving:
 
     engine: Engine
     longest: int
-    """The run's longest sample."""
+    """The run's longest sample has this many tokens."""
 
     def settle_parts(self) -> None:
         """Give each part of the step the fastest route that passes its proof."""
         engine, options = self.engine, self.engine.loss_model.options
-        engine.execution = replace(engine.execution, routes={})
+        engine.choose(routes={})
         for part, own in engine.candidates.routes.items():
-            if part == "head" and not options.chunked_head:  # the check of the layout has taken the model's own
+            if part == "head" and not options.chunked_head:  # the model's own head has been chosen already
                 self._take(part, "stock")
             else:
-                # Nodes may differ in their cards and their packages.
+                # Nodes may differ in their GPUs and their installed packages.
                 everywhere = engine.mesh.all_gather_object(own)
                 common = [route for route in own if all(route in other for other in everywhere)]
                 if not common:
@@ -56,14 +55,13 @@ class Proving:
                 self._settle(part, common)
 
     def settle_layers(self) -> None:
-        """Prove the routes together in a whole layer. Compiling gives way first, and then whatever is at fault."""
+        """Prove the routes together in a whole layer. On a failure, drop compiling first, then whatever is at fault."""
         engine = self.engine
         name, prove = "A whole layer", engine.prover.prove_layers
         while True:
             execution = engine.execution
-            recomputing = [
-                memory for memory in (execution.memory, *execution.cheaper) if memory.activation_checkpointing
-            ]
+            memory_settings = (execution.memory, *execution.cheaper)
+            recomputing = [memory for memory in memory_settings if memory.activation_checkpointing]
             memory = recomputing[0] if recomputing else execution.memory
             if not (execution.compile or recomputing or self.fast_parts()):
                 return
@@ -71,25 +69,24 @@ class Proving:
             if problem is None:
                 return
             if execution.compile:
-                self._reject("train.compile=true", problem, "train.compile=false", COMPILE in execution.open_keys)
-                engine.configure(replace(engine.execution, compile=False))
+                self._reject("train.compile=true", problem, "train.compile=false", COMPILE in execution.auto_keys)
+                engine.choose(compile=False)
             elif not problem.is_fault:
                 return self._report(f"A whole layer was not proved, since {problem.text}. Its routes were, one by one.")
             elif self.fast_parts() and not (recomputing and self._agreed(name, prove, PLAIN, memory, False)):
                 self.give_up_fast_routes(f"in a whole layer, {problem.text}")
             else:
                 fix = f"{CHECKPOINTING}=false"
-                self._reject(f"{CHECKPOINTING}=true", problem, fix, CHECKPOINTING in execution.open_keys)
+                self._reject(f"{CHECKPOINTING}=true", problem, fix, CHECKPOINTING in execution.auto_keys)
                 engine.configure(engine.execution.without_checkpointing())
 
     def give_up_fast_routes(self, problem: str) -> None:
         """Take the plain routes, after the fast ones have failed together though each passed alone."""
         engine, parts = self.engine, self.fast_parts()
         names = " ".join(f"routes.{part}={engine.execution.routes[part]}" for part in parts)
-        is_open = not any(map(engine.candidates.is_given, parts))
-        self._reject(
-            names, Problem(problem, is_fault=True), "the plain routes" if is_open else "train.kernels=false", is_open
-        )
+        is_auto = not any(map(engine.candidates.is_given, parts))
+        replacement = "the plain routes" if is_auto else "train.kernels=false"
+        self._reject(names, Problem(problem, is_fault=True), replacement, is_auto)
         for part in parts:
             self._settle(part, [getattr(PLAIN, part)])
 
@@ -99,7 +96,7 @@ class Proving:
         return [part for part in routes if part != "optimizer" and routes[part] not in ("stock", getattr(PLAIN, part))]
 
     def _settle(self, part: str, routes: list[str]) -> None:
-        engine, is_open = self.engine, not self.engine.candidates.is_given(part)
+        engine, is_auto = self.engine, not self.engine.candidates.is_given(part)
         for route, following in zip(routes, [*routes[1:], None], strict=True):
             is_plain, name = route == getattr(PLAIN, part), f"routes.{part}={route}"
             problem = None
@@ -108,28 +105,27 @@ class Proving:
             if problem is not None and is_plain and not problem.is_fault:
                 self._report(f"{name} was not proved, since {problem.text}. There is no plainer route.")
             elif problem is not None and following is not None:
-                self._reject(name, problem, f"routes.{part}={following}", is_open)
+                self._reject(name, problem, f"routes.{part}={following}", is_auto)
                 continue
             elif problem is not None and not is_plain:
                 key = f"routes.{part}" if getattr(engine.candidates.config.routes, part) else "train.kernels"
-                self._reject(name, problem, f"{key}=null", is_open=False)
+                self._reject(name, problem, f"{key}=null", is_auto=False)
             elif problem is not None:
-                return self._leave_to_the_model(part, name, problem, is_open)
+                return self._leave_to_the_model(part, name, problem, is_auto)
             return self._take(part, route)
 
     def _take(self, part: str, route: str) -> None:
-        self.engine.execution = replace(self.engine.execution, routes={**self.engine.execution.routes, part: route})
+        self.engine.choose(routes={**self.engine.execution.routes, part: route})
 
-    def _leave_to_the_model(self, part: str, name: str, problem: Problem, is_open: bool) -> None:
-        """After Spanloom's plainest route, only the model's own head or attention is left."""
-        loss_model = self.engine.loss_model
+    def _leave_to_the_model(self, part: str, name: str, problem: Problem, is_auto: bool) -> None:
+        """Fall back to the model's own head or attention, the only choice left once Spanloom's plain route fails."""
         failure = f"{name} failed its start-up proof: {problem.text}."
         if part == "attention":
-            raise NeedsOwnAttention(failure) if is_open else UserError(f"{failure} {OWN_ATTENTION}")
+            raise NeedsOwnAttention(failure) if is_auto else UserError(f"{failure} {OWN_ATTENTION}")
         if part == "experts":
             raise UserError(f"{failure} There is no plainer route.")
-        self._reject(name, problem, "model.head=stock", is_open and loss_model.options.may_switch_head)
-        loss_model.options = replace(loss_model.options, chunked_head=False)
+        self._reject(name, problem, "model.head=stock", is_auto and HEAD in self.engine.execution.auto_keys)
+        self.engine.choose(chunked_head=False)
         self._take("head", "stock")
 
     def _prove(self, part: str, routes: Routes) -> None:
@@ -137,14 +133,14 @@ class Proving:
         if part == "optimizer":
             prove_update(engine.model, engine.candidates.config, routes.optimizer, engine.mesh.device)
         else:
-            engine.prover.prove(part, routes, self.longest, engine.objective.bidirectional)
+            engine.prover.prove(part, routes, self.longest, engine.setup.has_spans)
 
     def _agreed(self, name: str, proof: Callable[..., None], *arguments: object) -> Problem | None:
         """Run a proof, which has no collective, and return the first problem that any rank had with it."""
         mesh = self.engine.mesh
         problem = _attempt(name, functools.partial(proof, *arguments), mesh.device)
         if problem is not None:
-            gc.collect()  # the failed proof's tensors
+            gc.collect()  # frees the failed proof's tensors
         problems = {rank: own for rank, own in enumerate(mesh.all_gather_object(problem)) if own is not None}
         if not problems:
             return None
@@ -152,15 +148,15 @@ class Proving:
         where = f"on rank {rank}, " if len(problems) < mesh.size else ""
         return problems[rank]._replace(text=where + problems[rank].text)
 
-    def _reject(self, name: str, problem: Problem, replacement: str, is_open: bool) -> None:
+    def _reject(self, name: str, problem: Problem, replacement: str, is_auto: bool) -> None:
         failure = f"{name} failed its start-up proof: {problem.text}."
-        if not is_open:
+        if not is_auto:
             raise UserError(f"{failure} It was asked for, so it is not replaced. Add {replacement}.")
         self._report(f"{failure} Using {replacement}.")
 
     def _report(self, line: str) -> None:
         engine = self.engine
-        engine.execution = replace(engine.execution, problems=(*engine.execution.problems, line))
+        engine.choose(problems=(*engine.execution.problems, line))
         if engine.mesh.is_main:
             warn(line)
 
@@ -172,9 +168,8 @@ def _attempt(name: str, proof: Callable[[], None], device: torch.device) -> Prob
     except Disagreement as disagreement:
         return Problem(str(disagreement), is_fault=True)
     except NoReference as error:
-        return Problem(
-            f"the plain code cannot run apart from the model ({_described(error.__cause__ or error)})", False
-        )
+        cause = _described(error.__cause__ or error)
+        return Problem(f"the plain code cannot run apart from the model ({cause})", is_fault=False)
     except Exception as error:  # a kernel, its compiler or its import may raise anything
         if is_out_of_memory(error):
             return Problem("the proof ran out of memory", is_fault=False)

@@ -1,32 +1,42 @@
-"""What a finished run exports, and in which order."""
+"""This module exports a finished run's model, adapter and best model."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from app.atomic import published_folder
 from app.checkpoint.export import Exporter
 from app.checkpoint.manifest import Progress
-from app.checkpoint.outputs import Outputs
+from app.checkpoint.resume import StartState
 from app.checkpoint.state import load_weights
 from app.checkpoint.values import LiveValues
-from app.config.monitor import Monitor
+from app.files import published_folder
 from app.messages import say, warn
 from app.report.card import write_card
 from app.training.engine import Engine
 from app.training.job import Job
 
 
-def publish(job: Job, outputs: Outputs, engine: Engine, progress: Progress, stop_ids: Sequence[int]) -> None:
+def publish(job: Job, start: StartState, engine: Engine, progress: Progress, stop_ids: Sequence[int]) -> None:
     """Every rank calls this. model/ appears last, since it marks the run as finished."""
     lora, mesh = job.config.model.lora, engine.mesh
+    outputs = start.outputs
     adapter_only = lora is not None and not lora.merge
     values = LiveValues(engine.model)
-    exporter = Exporter(values, job.config.model, job.tokenizer, stop_ids, job.tokens, job.config.export.dtype)
+    dtype = job.config.export.dtype
+    exporter = Exporter(
+        values,
+        job.model,
+        job.config.model.seed,
+        job.tokenizer,
+        stop_ids,
+        job.tokens,
+        dtype,
+        job.config.data.common.image_options,
+    )
 
     @contextmanager
     def exported(folder: Path, step: int, adapter: bool) -> Iterator[None]:
-        """Written on entering, and renamed into place on leaving."""
+        """Write the export on entering the context, and rename it into place on leaving."""
         write = exporter.adapter if adapter else exporter.whole
         if not mesh.is_main:
             write(None)
@@ -34,7 +44,10 @@ def publish(job: Job, outputs: Outputs, engine: Engine, progress: Progress, stop
             return
         with published_folder(folder) as partial:
             write(partial)
-            write_card(partial, job.config.as_config(), outputs.folder, step, adapter)
+            if adapter:
+                start.run.fingerprint.record_base(partial)
+            adapted = engine.model if adapter else None
+            write_card(partial, job.as_config(engine.execution), outputs.folder, step, adapted, job.model)
             yield
 
     if mesh.is_main and not adapter_only:
@@ -48,7 +61,6 @@ def publish(job: Job, outputs: Outputs, engine: Engine, progress: Progress, stop
             load_weights(engine.model, outputs.checkpoint(best))
             with exported(outputs.best_model, best, adapter_only):
                 if mesh.is_main:
-                    metric = Monitor.of(job.config.evaluation).key
-                    say(f"The model of step {best}, with the best {metric}, is in {outputs.best_model}")
+                    say(f"The model of step {best}, with the best {job.monitor.key}, is in {outputs.best_model}")
                 if mesh.is_main and best == 0:
                     warn("No evaluation was better than the one before step 1, so the best model is the untrained one.")

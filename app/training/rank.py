@@ -1,4 +1,4 @@
-"""The process of one rank, whether Spanloom's launcher started it or the user's own did."""
+"""This module runs the process of one rank, whether Spanloom's launcher or the user's own has started it."""
 
 import os
 import pickle
@@ -13,19 +13,18 @@ from typing import Any
 import torch.distributed as dist
 from transformers.utils import logging as transformers_logging
 
+from app.background import exit_with_parent
 from app.checkpoint.fingerprint import TEMPLATE_DATE, changes
 from app.checkpoint.resume import StartState
-from app.lifetime import exit_with_parent
 from app.messages import Stopped, UserError, escape_unencodable
 from app.parallel.mesh import Mesh
-from app.training.channel import FAILURE_FILE, JOB_FILE, STOP_FILE, STOP_SIGNALS, post
 from app.training.failures import describe_failure
 from app.training.feed import StopSignal
-from app.training.job import RankPayload
+from app.training.job import FAILURE_FILE, JOB_FILE, STOP_FILE, STOP_SIGNALS, RankPayload, post
 from app.training.loop import Trainer
 from app.training.scoring import ScoringPayload, score
 
-# Nodes may differ in these keys, and in where the model and the data lie.
+# Nodes may differ in these keys, and in the paths of the model and the data.
 _OWN_KEYS = {"parallel.machine_rank", "parallel.address"}
 _SHARED_GROUPS = (
     *("lora", "collator", "parallel", "objective", "optimizer"),
@@ -50,11 +49,11 @@ def run_rank(work: Callable[[Any], object]) -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
     sys.stdout.flush()
-    os._exit(0)  # all is written, and shutting torch down in good order would only cost time
+    os._exit(0)  # everything is written, and an orderly shutdown of torch would only cost time
 
 
 def be_rank(payload: RankPayload) -> int:
-    """Train in this process, which another launcher has made a rank. Returns the signal that stopped it, or 0."""
+    """Train in this process, which another launcher has made a rank. Return the signal that stopped it, or 0."""
     _set_up()
     if "TORCHELASTIC_RUN_ID" in os.environ:
         exit_with_parent()
@@ -71,7 +70,7 @@ def _set_up() -> None:
     escape_unencodable()
     for number in STOP_SIGNALS:
         signal.signal(number, lambda number, _: _received.append(number))
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # the launcher held them back until now
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # the launcher blocked them until now
     transformers_logging.disable_progress_bar()
     if os.environ.get("RANK", "0") != "0":
         transformers_logging.set_verbosity_error()
@@ -91,8 +90,8 @@ def _work(payload: RankPayload | ScoringPayload, stop_signal: StopSignal) -> int
 
 
 def _agree(payload: RankPayload, mesh: Mesh) -> StartState:
-    """Rank 0's start, once it is sure that every node has the same job and sees the same folder."""
-    config, own = payload.job.config.as_config(), payload.fingerprint
+    """Return rank 0's start state, after checking that every node has the same job and sees the same output folder."""
+    config, own = payload.job.as_config(payload.job.execution), payload.fingerprint
     facts = {f"{group}.{key}": v for group in _SHARED_GROUPS for key, v in asdict(getattr(config, group)).items()}
     facts = {key: value for key, value in facts.items() if key not in _OWN_KEYS} | own.model
     facts[TEMPLATE_DATE] = config.dataset.template_date
@@ -118,7 +117,7 @@ def _launched(payload: RankPayload | ScoringPayload) -> None:
         return max(_received, default=0)
 
     if stopped := _work(payload, stop_signal):
-        post(stop, str(stopped))  # the launcher may not have had the signal itself
+        post(stop, str(stopped))  # the launcher may not have received the signal itself
 
 
 if __name__ == "__main__":

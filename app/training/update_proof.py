@@ -1,4 +1,4 @@
-"""The start-up proof of the optimizer's route, against AdamW's formulas."""
+"""This module proves the optimizer's route at start-up, by comparing its updates with AdamW's formulas."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from app.training.adam8bit import SMALLEST_COMPILED, block_size
 from app.training.optimizer import SMALLEST_IN_TRITON, Updater
 
 _STEPS, _CLIP_FACTOR = 3, 0.25
-# Each is large enough that leaving it out would change the update by much.
+# Each setting is large enough that ignoring it would clearly change the update.
 _SETTINGS = {"lr": 0.01, "weight_decay": 0.5, "eps": 0.05, "betas": [0.8, 0.9], "max_grad_norm": 1.0}
 
 
@@ -21,11 +21,8 @@ def prove_update(model: nn.Module, config: ResolvedConfig, route: str, device: t
     """Prove a few clipped updates of one matrix, and that the next step would compute with the updated values."""
     settings = replace(config.optimizer, **_SETTINGS)  # type: ignore[arg-type]
     is_8bit = settings.name is Optimizer.adamw8bit
-    shape = (
-        _compiled_shape(model, device)
-        if is_8bit
-        else (SMALLEST_IN_TRITON // 1000 + 1 if route == "triton" else 9, 1001)
-    )
+    rows = SMALLEST_IN_TRITON // 1000 + 1 if route == "triton" else 9
+    shape = _compiled_shape(model, device) if is_8bit else (rows, 1001)
     start = random_values(*shape, device=device)
     gradients = [random_values(*shape, device=device, seed=step) for step in range(1, _STEPS + 1)]
 
@@ -53,14 +50,13 @@ def prove_update(model: nn.Module, config: ResolvedConfig, route: str, device: t
             weight = weight - settings.lr * (direction + settings.weight_decay * weight)
         return {"update": weight - start}
 
-    # 8-bit moments are as coarse as bf16's values, and the uncompiled code shows how coarse.
-    require_agreement(
-        lambda: ours(route), formulas, torch.bfloat16 if is_8bit else torch.float32, lambda: ours("torch")
-    )
+    # 8-bit moments get bf16's tolerance, and the uncompiled route shows how much error their rounding causes.
+    dtype = torch.bfloat16 if is_8bit else torch.float32
+    require_agreement(lambda: ours(route), formulas, dtype, lambda: ours("torch"))
 
 
 def _compiled_shape(model: nn.Module, device: torch.device) -> tuple[int, ...]:
-    """8-bit Adam compiles once for each size, so this is the model's smallest that is compiled, if it has one."""
+    """Return the smallest compiled shape among the model's weights, if any, since 8-bit Adam compiles once per size."""
     least = SMALLEST_COMPILED if device.type == "cpu" else 1
     sizes = [tuple(p.shape) for p in model.parameters() if p.requires_grad and block_size(p) and p.numel() >= least]
     return min(sizes, key=lambda shape: torch.Size(shape).numel(), default=(64, 64))

@@ -48,6 +48,7 @@ CASES: dict[str, Case] = {
     "resume": commands.resume,
     "experts": commands.experts,
     "dpo": commands.dpo,
+    "images": commands.images,
     "generation": commands.generation,
     **_timed("rows", "rows"),
     **_timed("agent", "agent"),
@@ -61,6 +62,7 @@ CASES: dict[str, Case] = {
 }
 LONG_CASES: dict[str, Case] = {
     "two-gpus": commands.two_gpus,
+    "objectives": commands.objectives,
     "expert-adapters": budgets.expert_adapters,
     "adam-8bit": budgets.adam_8bit,
     **_timed("chat-64", "chat-64"),

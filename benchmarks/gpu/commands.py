@@ -37,11 +37,25 @@ def gradients_under_cp(bench: Bench) -> str:
     return _bf16_tests(bench, "cuda-cp2" if torch.cuda.is_available() else "cpu-cp2")
 
 
-def _bf16_tests(bench: Bench, layout: str) -> str:
+def images(bench: Bench) -> str:
+    """Raw bf16 gradients on records with images, the projector's included, for each image-text family."""
+    require_package("torchvision")
+    cases = "cuda" if torch.cuda.is_available() else "cpu and llava"
+    # SmolVLM2's processor needs a package that a GPU host may lack. Idefics3 has the same layers.
+    return _bf16_tests(bench, f"bf16 and {cases} and not smolvlm", "training/test_images.py")
+
+
+def objectives(bench: Bench) -> str:
+    """Raw bf16 gradients of distillation, KTO, a reward model and a classifier."""
+    cases = "cuda" if torch.cuda.is_available() else "cpu and kto"
+    return _bf16_tests(bench, f"bf16 and {cases}", "objectives/test_formulas.py")
+
+
+def _bf16_tests(bench: Bench, selection: str, file: str = "training/test_bf16.py") -> str:
     require_package("pytest")
-    tests = str(Path(__file__).parents[2] / "tests/training/test_bf16.py")
+    tests = str(Path(__file__).parents[2] / "tests" / file)
     log = bench.folder / "pytest/log"
-    options = ["-q", "--tb=short", "--show-capture=no", f"--basetemp={bench.folder}/tests", "-k", layout]
+    options = ["-q", "--tb=short", "--show-capture=no", f"--basetemp={bench.folder}/tests", "-k", selection]
     run_process(["pytest", tests, *options], log, {"SPANLOOM_TEST_GPU": "1"})
     return log.read_text().splitlines()[-1]
 

@@ -13,7 +13,7 @@ from app.config import Config, DatasetConfig, ModelConfig, Precision, RoutesConf
 from app.config.resolved import resolve
 from app.config.topology import Topology
 from app.launch.job import prepare_job
-from app.model.weights import gathered
+from app.model.weights.reading import gathered
 from app.parallel.collectives import CollectiveLog, ContextGroup
 from app.parallel.fsdp import Sharded
 from app.parallel.mesh import Mesh
@@ -66,7 +66,7 @@ def _gradient(bench: Bench, mesh: Mesh) -> Tensor:
     job = prepare_job(
         resolve(Config(model=ModelConfig(bench.model("small")), dataset=dataset, train=train, routes=routes))
     )
-    engine = build_engine(job.config, mesh, job.data.pad_id, job.tokens)
+    engine = build_engine(job, mesh, job.data.pad_id)
     [work] = engine.prefetched(epoch_steps(job.data.inspected, job.config.batches, epoch=1))
     engine.backward(work)
     return torch.cat([gathered(parameter.grad).flatten() for parameter in engine.loss_model.parameters()])

@@ -14,12 +14,11 @@ import torch
 from transformers import PreTrainedModel
 
 from app.batching.sampler import Step, all_steps
-from app.launch.decision import plan_execution
-from app.launch.devices import find_device
 from app.model.build import PendingModel, shaped
 from app.model.kernels.candidates import is_installed
-from app.model.loading import empty_model, load_config
 from app.parallel.mesh import Mesh
+from app.planning.decision import plan_execution
+from app.planning.devices import find_device
 from app.training.build import engine_for
 from app.training.checks import check_start
 from app.training.job import Job
@@ -52,13 +51,13 @@ class Timing:
         job, steps = self._prepare(bench, overrides)
         bench.wait_for_card()
         device = find_device(job.config.given.train, ranks_per_node=1)
-        config = job.config.with_execution(plan_execution(job, device, job.config.batches, _RUN_STEPS))
-        mesh, spec = Mesh(bench.device), config.model
+        job = replace(job, execution=plan_execution(job, device, job.config.batches, _RUN_STEPS))
+        mesh, config, spec = Mesh(bench.device), job.config, job.config.model
         weights = random_model(bench.shape(self.model), mesh.device).state_dict()
-        pending = PendingModel(empty_model(spec.base, load_config(spec.base)), weights.items())
-        engine = engine_for(shaped(pending, spec, job.tokens, mesh.device), config, mesh, job.data.pad_id)
+        pending = PendingModel(job.model.new_model(), weights.items())
+        engine = engine_for(shaped(pending, spec, job.tokens, mesh.device), job, mesh, job.data.pad_id)
         weights.clear()
-        check_start(engine, job.data.inspected, job.data.longest)
+        check_start(engine, job.data)
         updater = Updater(engine.model, config.optimizer, engine.routes.optimizer, engine.parallel)
         _reset_peak()
         clock, losses, computed = baseline.Clock(), [], []
@@ -89,7 +88,7 @@ class Timing:
         steps = steps[: _BASELINE_STEPS + 1]
         liger = bench.trl and is_installed("liger_kernel") and torch.cuda.device_count() > 0
         spec = {"model": str(bench.folder), "folder": str(bench.folder), "lr": LR, "bf16": True, "liger": liger}
-        spec |= {"batch": self.batch, "recompute": False, "paired": False}
+        spec |= {"batch": self.batch, "recompute": False}
         samples = [[{"input_ids": ids, "labels": labels} for ids, labels in _pairs(step)] for step in steps]
         train = baseline.with_trl if bench.trl else baseline.with_plain_loop
         bench.wait_for_card()
@@ -124,7 +123,7 @@ class Timing:
     def _figures(
         self, bench: Bench, job: Job, steps: list[Step], seconds: list[float], losses: list[float]
     ) -> dict[str, Any]:
-        config = load_config(job.config.model.base)
+        config = job.model.config
         flops = [needed_flops(config, _pairs(step), frozen=self.lora_rank is not None) for step in steps]
         tokens = [int(step.corpus.lengths[list(step.samples)].sum()) for step in steps]
         return {

@@ -3,15 +3,14 @@
 import argparse
 import tempfile
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from app.config.execution import Execution
-from app.launch.decision import plan_execution
-from app.launch.devices import Device
-from app.launch.footprint import Footprint, RankLoad
 from app.messages import silenced
-from app.model.build import model_shape
+from app.planning.decision import plan_execution
+from app.planning.devices import Device
+from app.planning.footprint import Footprint, RankLoad
 from app.training.job import Job
 from benchmarks.flops import H100_FLOPS, needed_flops
 from benchmarks.jobs import make_job
@@ -50,12 +49,12 @@ class Estimate:
 
 def estimate(job: Job) -> Estimate:
     """With the settings that Spanloom chooses for a long run on an 80 GB card."""
-    config, corpus, model = job.config, job.data.inspected, model_shape(job.config.model, job.tokens)
+    config, corpus, model = job.config, job.data.inspected, job.shape
     chosen = plan_execution(job, H100, config.batches, _RUN_STEPS)
-    execution = Execution(chosen.memory, chosen.compile)  # with no fallback
-    footprint, recorder = Footprint(model, config, "cuda"), Recorder()
+    execution = replace(chosen, cheaper=(), auto_keys=frozenset())  # with no fallback
+    footprint, recorder = Footprint(job, "cuda"), Recorder()
     with tracing_compiler(recorder):
-        work = record_step(model, config.with_execution(execution), corpus, recorder)
+        work = record_step(replace(job, execution=execution), recorder)
     samples = [corpus.sample(index) for index in work.step.samples]
     pairs = [(sample.input_ids.tolist(), sample.labels.tolist()) for sample in samples]
     flops = needed_flops(model.config, pairs, frozen=config.model.lora is not None)

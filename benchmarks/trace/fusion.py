@@ -58,10 +58,12 @@ def tracing_compiler(recorder: Recorder) -> Iterator[None]:
 def _in_place_of_code(graph: GraphLowering, recorder: Recorder) -> SimpleNamespace:
     """What Inductor takes for the module that it has generated."""
     schedule, operators, examples = _schedule(graph), graph.orig_gm, graph.example_inputs
-    symbols = {at: example.node.expr for at, example in enumerate(examples) if isinstance(example, torch.SymInt)}
+    # A guard may have replaced an input's symbol with another, and the kernels' sizes may use either.
+    dynamic = [(at, example.node) for at, example in enumerate(examples) if isinstance(example, torch.SymInt)]
+    symbols = {symbol: at for at, node in dynamic for symbol in (node.expr, node._expr)}
 
     def call(inputs: list[Any]) -> Any:
-        sizes = {symbol: inputs[at] for at, symbol in symbols.items()}
+        sizes = {symbol: inputs[at] for symbol, at in symbols.items()}
         kernels = [Kernel(name, int(moved.subs(sizes))) for name, moved in schedule.kernels]
         with recorder.compiled(kernels, int(schedule.temporary_bytes.subs(sizes))):
             outputs = operators(*inputs)

@@ -4,24 +4,24 @@ import gc
 import itertools
 
 import torch
-from transformers import PreTrainedModel
 
 from app.batching.sampler import epoch_steps
-from app.config.resolved import ResolvedConfig
-from app.data.corpus import Corpus
-from app.model.build import PendingModel
+from app.model.build import PendingModel, shaped
 from app.parallel.mesh import Mesh
 from app.training.build import engine_for
 from app.training.engine import RankStep
+from app.training.job import Job
 from app.training.optimizer import Updater
 from benchmarks.trace.recorder import Recorder
 
 
-def record_step(model: PreTrainedModel, config: ResolvedConfig, corpus: Corpus, recorder: Recorder) -> RankStep:
+def record_step(job: Job, recorder: Recorder) -> RankStep:
     """Take a step twice, and leave the second in the recorder. The first also makes the optimizer's state."""
+    config, corpus, meta = job.config, job.data.inspected, torch.device("meta")
+    model = shaped(PendingModel(job.model.new_model()), config.model, job.tokens, meta).model
     recorder.hold(list(model.parameters()))
     with recorder.recording():
-        engine = engine_for(PendingModel(model), config, Mesh(torch.device("meta")), 0)
+        engine = engine_for(PendingModel(model), job, Mesh(meta), 0)
         del engine.prover  # its copy of the model has no memory, but would be counted here
         gc.collect()
         updater = Updater(model, config.optimizer, engine.routes.optimizer, engine.parallel)

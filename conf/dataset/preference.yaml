@@ -1,2 +1,2 @@
-# Pairs of a chosen and a rejected answer, for objective=dpo. Set dataset.path.
+# Pairs of a chosen and a rejected answer, for objective=dpo, simpo, orpo, ipo or reward. Set dataset.path.
 kind: preference

@@ -26,7 +26,8 @@ def collate(samples, config, cp, pad_id, share_prefixes=False):
 class ListCorpus:
     """What the batcher reads of a corpus."""
 
-    paired = False
+    group_size = 1
+    has_images = False
 
     def __init__(self, samples):
         self.sample = samples.__getitem__

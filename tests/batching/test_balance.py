@@ -47,7 +47,7 @@ def test_bshd_groups_by_length():
 
 def test_a_prefix_group_is_cut_where_least_is_repeated():
     lengths = np.array([60, 70, 60, 70])
-    ordered = PrefixOrder(np.arange(4), lengths, lengths, shared=np.array([0, 50, 10, 50]))
+    ordered = PrefixOrder(np.arange(4), lengths, lengths, np.array([0, 50, 10, 50]), 0 * lengths, lengths)
     assert [group.ids.tolist() for group in fitting_groups(ordered, 140)] == [[0, 1], [2, 3]]
 
 

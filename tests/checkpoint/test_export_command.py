@@ -39,6 +39,7 @@ def files(folder):
         pytest.param("deepseek_v3", "parallel.dp=2 parallel.shard=true parallel.ep=2", marks=pytest.mark.long),
     ],
 )
+@pytest.mark.quick_every(7)
 def test_the_last_checkpoint_gives_the_runs_own_export_without_its_data_or_template(tmp_path, family, method):
     data, template = shutil.copy(ORDERS, tmp_path), shutil.copy(TEMPLATES / "other_last_stop.jinja", tmp_path)
     base = save_tiny(tmp_path / "base", family)
@@ -74,7 +75,7 @@ def test_any_step_is_exported_in_any_type_while_another_job_holds_the_folder(tmp
             "export", f"export.run={finished}", "export.step=best", "export.dtype=bf16", "output_dir=best", cwd=tmp_path
         )
     best = {name: tensor.bfloat16() for name, tensor in files(finished / "best_model")[0].items()}
-    torch.testing.assert_close(files(tmp_path / "best")[0], best, rtol=0, atol=0)
+    torch.testing.assert_close(files(tmp_path / "best")[0], best, rtol=2**-7, atol=0)  # either neighbour in bf16
     assert json.loads((tmp_path / "best" / "config.json").read_text())["dtype"] == "bfloat16"
     assert os.listdir(tmp_path) == ["best"] and before == {path: path.stat().st_mtime_ns for path in before}
 
@@ -96,6 +97,7 @@ def test_any_step_is_exported_in_any_type_while_another_job_holds_the_folder(tmp
         ("model.name_or_path={run}/model", "the model's weights"),
     ],
 )
+@pytest.mark.quick_every(2)
 def test_a_mistake_writes_nothing(tmp_path, finished, override, message):
     with pytest.raises(UserError, match=message):
         export(finished, tmp_path / "out", override.format(run=finished))
@@ -123,6 +125,7 @@ def test_the_checkpoints_metadata_is_read_once_and_not_for_each_tensor(tmp_path,
     assert read.call_count == 1
 
 
+@pytest.mark.long
 def test_the_weights_can_be_read_by_whoever_can_read_the_other_files(tmp_path, qwen):
     train(tmp_path, f"model.name_or_path={qwen} dataset.path={ORDERS} lora.rank=2", SETTINGS)
     (usual := tmp_path / "usual").touch()

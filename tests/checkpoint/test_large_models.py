@@ -11,9 +11,9 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 from app.messages import UserError
-from app.model.loading import load_config
-from app.model.stored import StoredTensors, weight_files
-from app.model.weights import ExpertShare, read_weights
+from app.model.description import ModelDescription
+from app.model.weights.reading import ExpertShare, read_weights
+from app.model.weights.stored import StoredTensors, weight_files
 from tests.helpers import (
     ORDERS,
     configure,
@@ -74,7 +74,7 @@ def test_a_rank_reads_only_its_own_experts(tmp_path, monkeypatch, family):
     base = configure(f"model.name_or_path={save_tiny(tmp_path, family)}").model
     read, share = [], StoredTensors.share
     monkeypatch.setattr(StoredTensors, "share", lambda *given: read.append(found := share(*given)) or found)
-    own, whole = dict(read_weights(base, load_config(base), weight_files(base), ExpertShare(1, 2))), exported(tmp_path)
+    own, whole = dict(read_weights(ModelDescription(base), weight_files(base), ExpertShare(1, 2))), exported(tmp_path)
     for name, tensor in own.items():
         assert torch.equal(tensor, whole[name].chunk(2)[1] if ".experts." in name else whole[name])
     assert sum(tensor.numel() for tensor in read) == sum(tensor.numel() for tensor in own.values())
@@ -83,6 +83,7 @@ def test_a_rank_reads_only_its_own_experts(tmp_path, monkeypatch, family):
 @pytest.mark.parametrize(
     ("family", "quantize"), [*((family, "null") for family in FAMILIES), ("qwen3_moe", "nf4"), ("gpt_oss", "nf4")]
 )
+@pytest.mark.long
 def test_an_adapter_on_experts_loads_in_peft_and_equals_the_merged_export(tmp_path, family, quantize):
     base = save_tiny(tmp_path / "base", family)
     own = f"lora.rank=2 lora.experts=true model.quantize={quantize} train.max_steps=2 train.show_answers=0"
@@ -97,6 +98,7 @@ def test_an_adapter_on_experts_loads_in_peft_and_equals_the_merged_export(tmp_pa
     assert experts and not any(torch.equal(merged[name], original[name]) for name in experts)
 
 
+@pytest.mark.long
 def test_the_experts_load_is_that_of_the_stock_router(tmp_path):
     base = save_tiny(tmp_path / "base", "qwen3_moe")
     train(tmp_path, f"model.name_or_path={base}", SETTINGS, "train.batch_size=24 train.activation_checkpointing=true")
@@ -108,6 +110,7 @@ def test_the_experts_load_is_that_of_the_stock_router(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["optimizer=adamw8bit", "lora.rank=4 model.quantize=nf4", "model.freeze=[mlp]"])
+@pytest.mark.long
 def test_a_resume_is_bit_for_bit_and_no_other_method_may_take_it_over(tmp_path, qwen, method):
     settings = f"model.name_or_path={qwen} {SETTINGS} train.show_answers=0"
     train(run := tmp_path / "run", settings, method)
@@ -117,6 +120,7 @@ def test_a_resume_is_bit_for_bit_and_no_other_method_may_take_it_over(tmp_path, 
         resumed(run, tmp_path / "other", settings, "lora.rank=4" if "lora" in method else "")
 
 
+@pytest.mark.long
 def test_frozen_weights_have_no_state_and_leave_as_they_came(tmp_path, qwen):
     own = "model.freeze=[lm_head,layers.0.*_proj] train.precision=bf16 train.max_steps=2"
     train(tmp_path, f"model.name_or_path={qwen}", SETTINGS, own)

@@ -38,6 +38,7 @@ def test_the_users_own_files_are_never_touched(tmp_path, qwen, name):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.long
 def test_folders_that_the_run_does_not_write_may_stay(tmp_path, qwen):
     for name in ("adapter", "best_model", "checkpoints/step-500"):
         (tmp_path / name).mkdir(parents=True)
@@ -48,6 +49,7 @@ def test_folders_that_the_run_does_not_write_may_stay(tmp_path, qwen):
     assert contents(tmp_path).items() >= before.items() and (tmp_path / "model-step-1").exists()
 
 
+@pytest.mark.long
 def test_a_run_that_is_ended_where_it_stopped_gets_its_last_evaluation(tmp_path, qwen):
     settings = f"model.name_or_path={qwen} {HELD_OUT} optimizer.lr=1e-2 optimizer.schedule=constant checkpoint.every=1"
     train(whole := tmp_path / "whole", settings, "train.max_steps=2")
@@ -60,6 +62,7 @@ def test_a_run_that_is_ended_where_it_stopped_gets_its_last_evaluation(tmp_path,
     assert f"{metrics(whole)[1][-1]['eval_loss']:.4f} at step 2" in (out / "model" / "README.md").read_text()
 
 
+@pytest.mark.long
 def test_the_best_model_may_be_the_untrained_one(tmp_path, qwen, capsys):
     settings = f"model.name_or_path={qwen} {HELD_OUT} {BEST} optimizer.lr=3 checkpoint.keep=1"
     for steps in (2, 3):
@@ -69,6 +72,7 @@ def test_the_best_model_may_be_the_untrained_one(tmp_path, qwen, capsys):
         torch.testing.assert_close(exported(tmp_path / "best_model"), exported(qwen), rtol=0, atol=0)
 
 
+@pytest.mark.long
 def test_losses_under_another_beta_do_not_decide_the_best(tmp_path, qwen, capsys):
     path = write_lines(tmp_path / "pairs.jsonl", PAIRS)
     settings = f"""model.name_or_path={qwen} {SMALL} dataset=preference objective=dpo dataset.path={path} {BEST}
@@ -88,6 +92,7 @@ def test_keep_best_takes_a_blend_whose_sources_hold_their_own_data_out(tmp_path,
     assert (tmp_path / "best_model").exists() and "eval_loss/a" in metrics(tmp_path)[1][-1]
 
 
+@pytest.mark.long
 def test_models_with_weights_under_a_name_of_their_own_have_their_own_references(tmp_path):
     path = write_lines(tmp_path / "pairs.jsonl", PAIRS)
     for spread in (0.1, 0.2):

@@ -31,6 +31,7 @@ def hub(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("streaming", ["false", "true"])
+@pytest.mark.long
 def test_a_templates_date_stays_with_the_run(tmp_path, qwen, monkeypatch, capsys, streaming):
     def on(day, folder, *overrides):
         clock = SimpleNamespace(today=lambda: date(2031, 5, day), fromisoformat=date.fromisoformat)
@@ -54,6 +55,7 @@ def test_a_templates_date_stays_with_the_run(tmp_path, qwen, monkeypatch, capsys
     assert f"template_date=2031-05-0{3 if streaming == 'true' else 2}" in capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_a_stream_from_the_hub_resumes_at_its_commit(tmp_path, qwen, hub):
     settings = f"""model.name_or_path={qwen} dataset=chat dataset.path={NAME} dataset.streaming=true {PLAIN}
         dataset.shuffle_buffer=4 dataset.split='train[2:]' dataset.eval_split='train[:2]'"""

@@ -14,10 +14,10 @@ from app.checkpoint.manifest import MANIFEST
 from app.checkpoint.outputs import Outputs
 from app.data.store.chunk import Chunk
 from app.data.store.token_store import open_store
-from app.launch.devices import find_device
 from app.launch.job import fingerprint_job, prepare_job
 from app.launch.run import choose_start
 from app.messages import UserError
+from app.planning.devices import find_device
 from tests.helpers import (
     ORDERS,
     TEMPLATES,
@@ -82,6 +82,7 @@ def test_the_same_layout_resumes_bit_for_bit(unbroken, stopped, qwen):
     assert sorted(os.listdir(stopped / "checkpoints")) == sorted(os.listdir(unbroken / "checkpoints"))
 
 
+@pytest.mark.long
 def test_other_layouts_resume_to_rounding(unbroken, stopped, qwen):
     """Replicated to sharded with CP, and from that run's own checkpoint to one rank."""
     for layout in ("collator=thd parallel.cp=2 parallel.shard=true", "collator=bshd"):
@@ -112,6 +113,7 @@ def test_other_layouts_resume_to_rounding(unbroken, stopped, qwen):
         ("train.max_steps=1", "already"),
     ],
 )
+@pytest.mark.quick_every(2)
 def test_another_run_is_refused_with_the_difference_named(tmp_path, stopped, qwen, change, named):
     rows = read_lines(ORDERS)
     rows[3]["messages"][-1]["content"] += "!"
@@ -132,6 +134,7 @@ def test_files_may_move_and_tuning_may_change(tmp_path, stopped, qwen, capsys):
     assert "optimizer.lr (was 0.001, is 0.5)" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_a_finished_run_is_refused_or_extended_and_never_overwritten(tmp_path, unbroken, qwen):
     out, last = shutil.copytree(unbroken, tmp_path / "out"), metrics(unbroken)[0][-1]["step"]
     with pytest.raises(UserError, match=f"finished run of {last} steps"):
@@ -189,6 +192,7 @@ def test_an_unknown_field_is_named_and_a_missing_one_is_damage(stopped, qwen, ca
     assert "lacks the field 'window'" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_the_best_checkpoint_outlasts_pruning_and_is_exported(tmp_path, qwen):
     """Two records at a high rate: the held-out loss falls and then rises."""
     settings = f"""model.name_or_path={qwen} dataset.max_records=2 train.max_steps=30 train.eval_every=3

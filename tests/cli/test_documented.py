@@ -1,19 +1,42 @@
 """The `python -m app…` commands in the README and the manual, taken from their text."""
 
 import itertools
+import json
 import re
 import shlex
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from hydra._internal.utils import get_args_parser
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from transformers import AutoModelForCausalLM
 
+from app import api
 from app.cli.arguments import flags_last, quoted
 from app.cli.composition import for_hydra
 from app.config.validation.run import validate_training
 from app.conformance.__main__ import build_parser
-from tests.helpers import ORDERS, ROOT, chat, configure, exported, read_lines, run, write_lines
+from app.convert.__main__ import build_parser as convert_parser
+from tests.helpers import (
+    ORDERS,
+    ROOT,
+    chat,
+    configure,
+    evaluate,
+    exported,
+    load,
+    metrics,
+    read_lines,
+    reference_loss,
+    run,
+    tiny_model,
+    tiny_tokenizer,
+    train_config,
+    write_lines,
+)
+from tests.helpers import pairs as token_pairs
 
 # In a code block or in inline code. Square brackets after the command are a synopsis, not a command.
 _COMMAND = re.compile(r"(?:python -m app\.|^spanloom )(\w+)(?!\w| +\[)([^`\n]*)", re.M)
@@ -64,8 +87,12 @@ def test_the_commands_are_found():
 
 
 @pytest.mark.parametrize(("name", "words"), README + MANUAL, ids=lambda value: "".join(value)[:60])
+@pytest.mark.quick_every(9)
 def test_a_command_parses_and_composes(monkeypatch, name, words):
     monkeypatch.chdir(ROOT)
+    if name == "convert":
+        assert convert_parser().parse_args(itertools.takewhile(lambda word: word != ">", words)).file
+        return
     if name == "conformance":
         assert build_parser().parse_args(words)
         return
@@ -96,5 +123,39 @@ def test_the_readmes_commands_run_in_turn_on_a_tiny_model(tmp_path, qwen):
         assert len(list(tmp_path.glob("**/model.safetensors"))) == before + exports
         assert {"preview": "TRAIN", "evaluate": "eval_exact_match"}.get(name, " is in ") in said
 
-    merged = {name: tensor.bfloat16().float() for name, tensor in exported(tmp_path / "runs/dpo/model").items()}
-    torch.testing.assert_close(exported(tmp_path / "models/final"), merged, rtol=0, atol=0)
+    torch.testing.assert_close(
+        exported(tmp_path / "models/final"), exported(tmp_path / "runs/dpo/model"), rtol=0, atol=0
+    )
+
+
+@pytest.mark.long
+def test_the_readmes_chain_on_a_bf16_base_keeps_a_small_gain_without_the_earlier_adapters(tmp_path, monkeypatch):
+    """Every update is far below bf16's resolution, so rounding to the nearest would lose most of the gain."""
+    monkeypatch.chdir(tmp_path)
+    tiny_model("qwen3", hidden_size=256, intermediate_size=512).bfloat16().save_pretrained("base")
+    tiny_tokenizer("forgetful").save_pretrained("base")
+    chats = [chat(f"Order {at}", "1x tea") for at in range(8)]
+    pairs = [{"prompt": row["messages"][:1], "chosen": "1x tea", "rejected": "No"} for row in chats]
+    for name, rows in {"chats": chats, "more_chats": chats, "test": chats[:4], "pairs": pairs}.items():
+        write_lines(Path(f"{name}.jsonl"), rows)
+    Path("corpus.txt").write_text("The kitchen reads each ticket once.\n")
+    text, sft, more, dpo, scoring, exporting = (words for _, words in README if "runs/" in " ".join(words))
+
+    small = ["optimizer.lr=2e-6", "optimizer.schedule=constant", "train.max_steps=3", "train.show_answers=0"]
+    for words in ([*text, "model.name_or_path=base"], sft, more, [*dpo, "dataset.eval_path=pairs.jsonl"]):
+        train_config(configure(*(word for word in words if not word.startswith("optimizer.lr=")), *small))
+    shutil.rmtree("runs/sft")
+    shutil.rmtree("runs/more")
+
+    last = metrics(Path("runs/dpo"))[1][-1]
+    assert evaluate("again", "export.run=runs/dpo").metrics == pytest.approx(last | {"step": 3}, abs=1e-6)
+    scored = evaluate("scored", *scoring).eval_loss
+    api.export(exporting)
+    held_out = load("test.jsonl", tiny_tokenizer("forgetful")).train
+    losses = {}
+    for folder in ("runs/text/model", "models/final"):
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).float()
+        losses[folder] = reference_loss(model, token_pairs(held_out)).item()
+    gain = losses["runs/text/model"] - scored
+    assert gain > 0.005 and losses["runs/text/model"] - losses["models/final"] == pytest.approx(gain, rel=0.1)
+    assert json.loads(Path("models/final/config.json").read_text())["dtype"] == "bfloat16"

@@ -12,14 +12,17 @@ from app.cli.catalogue import CONF, RECIPES, register, require_known
 from app.messages import UserError
 from tests.helpers import chat, configure, environment, run, write_lines
 
+pytestmark = pytest.mark.no_shortcuts
 
+
+@pytest.mark.quick_every(2)
 @pytest.mark.parametrize(
     ("command", "arguments", "said"),
     [
         ("train", "--help", [path.stem for path in (*RECIPES.iterdir(), *CONF.glob("*/*"))] + ["output_dir="]),
         ("preview", "-h", ["app.preview"]),
-        ("train", "+recipe=qwen_tdh", ["no recipe qwen_tdh", "qwen_thd."]),
-        ("train", "+recipe=qwen_dpo objective=sft dataset.path=x", ["objective=dpo"]),
+        ("train", "+recipe=qwen_tdh", ["no recipe qwen_tdh", "qwen_thd, "]),
+        ("train", "+recipe=qwen_dpo dataset.overlong=truncate dataset.path=x", ["dataset.overlong=drop"]),
         ("train", "--learning_rate 2e-5", ["no flag --learning_rate", "optimizer.lr?"]),
         ("prepare", "train.epochs=0 dataset.split=train[:10%]", ["train.epochs is 0"]),
     ],
@@ -94,6 +97,7 @@ def test_an_installed_extra_adds_no_warning_to_a_run_that_does_not_use_it(tmp_pa
 
 
 @pytest.mark.parametrize("name", ["preview", pytest.param("train", marks=pytest.mark.long)])
+@pytest.mark.long
 def test_a_terminal_that_lacks_a_character_gets_its_escape(tmp_path, qwen, name):
     data = write_lines(tmp_path / "chats.jsonl", [chat("Tea, 5 €?", "Yes")])
     settings = [f"model.name_or_path={qwen}", "dataset=chat", f"dataset.path={data}"]

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from app.compat import models
 from app.config import ModelConfig
-from app.model.loading import empty_model
+from app.model.weights.loading import empty_model
 from tests.helpers import tiny_model
 
 

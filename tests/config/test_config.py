@@ -6,11 +6,14 @@ import pytest
 from omegaconf import OmegaConf
 
 from app.cli.catalogue import CONF, RECIPES, defaults
-from app.config import Layout, OptimizerConfig, Precision, Schedule, suggestions
+from app.config import Layout, Objective, ObjectiveConfig, OptimizerConfig, Precision, Schedule, suggestions
+from app.config.peers import NAMES
 from app.config.resolved import resolve
 from app.config.topology import Hardware
 from app.messages import UserError
+from app.objectives import build_objective
 from app.training.optimizer import learning_rate
+from tests import shortcuts
 from tests.helpers import ROOT, configure
 
 CHOICES = [f"{path.parent.name}={path.stem}" for path in sorted(CONF.glob("*/*.yaml"))]
@@ -18,6 +21,7 @@ CHOICES += [f"+recipe={path.stem}" for path in sorted(RECIPES.glob("*.yaml"))]
 
 
 @pytest.mark.parametrize("choice", CHOICES)
+@pytest.mark.long
 def test_every_shipped_choice_composes(choice):
     assert configure(choice, "dataset.path=x.jsonl").dataset.path == "x.jsonl"
 
@@ -45,6 +49,7 @@ def test_the_command_line_beats_a_recipe():
         ("optimizer.nesterov", "docs/configuration.md lists the keys."),
     ],
 )
+@pytest.mark.long
 def test_a_wrong_key_gets_advice_wherever_it_is_written(tmp_path, key, advice):
     OmegaConf.save(OmegaConf.from_dotlist([f"{key}=3"]), tmp_path / "recipe.yaml")
     for override in (f"{key}=3", f"+{key}=3", f"+recipe={tmp_path}/recipe.yaml"):
@@ -53,16 +58,17 @@ def test_a_wrong_key_gets_advice_wherever_it_is_written(tmp_path, key, advice):
 
 
 def test_every_key_that_is_suggested_exists():
-    assert set(suggestions._SAME_AS) <= set(suggestions.schema_keys())
+    groups = {folder.name for folder in CONF.iterdir()}
+    assert set(NAMES) <= set(documented_keys()) | groups
 
 
 @pytest.mark.parametrize(
     ("override", "message"),
     [
         ("train.precision=fp8", "train.precision is 'fp8'. It must be one of: auto, fp32, bf16."),
-        ("train.epochs=two", "train.epochs is 'two'. It must be a whole number."),
-        ("train.epochs=null", "train.epochs is null. It must be a whole number."),
-        ("lora.targets=q_proj", "lora.targets is 'q_proj'. It must be a list, as in [a,b]"),
+        ("train.seed=two", "train.seed is 'two'. It must be a whole number."),
+        ("train.seed=null", "train.seed is null. It must be a whole number."),
+        ("model.freeze=mlp", "model.freeze is 'mlp'. It must be a list, as in [a,b]"),
         ("+dataset.eval_sets.a.overlong=cut", "dataset.eval_sets.a.overlong is 'cut'. It must be one of: drop,"),
         ("model=Qwen/Qwen3-0.6B", "write model.name_or_path=Qwen/Qwen3-0.6B"),
     ],
@@ -83,16 +89,14 @@ def test_values_take_their_keys_types():
     ("overrides", "mend"),
     [
         ("+recipe=qwen_packed train.batch_size=4", "train.batch_tokens=null"),
-        ("collator=packed collator.max_tokens=512", "dataset.max_length=512"),
+        ("collator=packed collator.max_tokens=512 dataset.max_length=600", "dataset.max_length=512"),
         ("collator=packed train.batch_tokens=3000", "train.batch_tokens=4096"),
         ("collator.padding_side=left", "collator=bshd"),
-        ("collator=bshd collator.pad_to_length=128", "dataset.max_length=128"),
+        ("collator=bshd collator.pad_to_length=128 dataset.max_length=600", "dataset.max_length=128"),
         ("dataset.columns.prompt=q dataset.path=x", "dataset=prompt_completion"),
-        ("objective.beta=0.5", "objective=dpo"),
         ("dataset=chat dataset.path=x dataset.plain_text=true", "dataset=indexed"),
         ("dataset.streaming=true", "dataset.shuffle_seed=null"),
         ("dataset=preference dataset.path=x dataset.overlong=truncate", "dataset.overlong=drop"),
-        ("dataset=text dataset.path=x objective=prefix_lm", "objective=semi_causal"),
         ("train.batch_tokens=4096 train.batch_multiple=2", "train.bucket_records=4096"),
         ("lora.alpha=4", "lora.rank=16"),
         ("checkpoint.keep_best=true", "train.eval_every=100"),
@@ -135,6 +139,15 @@ def test_schedules(schedule, floor, expected):
     assert [learning_rate(step, 5, config) for step in range(1, 6)] == pytest.approx(expected)
 
 
+def objective_defaults():
+    """A setting that several objectives have is listed with the default of the first."""
+    found = {}
+    for name in Objective:
+        options = {"teacher": "model"} if name is Objective.distill else {}
+        found = build_objective(ObjectiveConfig(name, options=options)).built_from.options | found
+    return found | {"teacher": None}
+
+
 def documented_keys():
     """Each key's default and meaning, from the manual's tables."""
     manual = (ROOT / "docs" / "configuration.md").read_text().partition("## Keys")[2]
@@ -143,13 +156,29 @@ def documented_keys():
 
 
 def test_the_manual_lists_exactly_the_schemas_keys():
-    assert sorted(documented_keys()) == sorted(suggestions.schema_keys())
+    assert sorted(documented_keys()) == sorted(
+        [*suggestions.schema_keys(), *(f"objective.{name}" for name in objective_defaults())]
+    )
 
 
 def test_the_manual_gives_each_keys_default_and_its_meaning():
     """The defaults are the schema's, before any group's file."""
     schema = OmegaConf.to_container(defaults())
+    schema["objective"] |= objective_defaults()
     for key, (default, meaning) in documented_keys().items():
         documented = OmegaConf.to_container(OmegaConf.create(f"value: {default.strip('`')}"))["value"]
         assert documented == functools.reduce(operator.getitem, key.split("."), schema), key
         assert len(meaning.split()) >= 3, key
+
+
+@pytest.mark.no_shortcuts
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "",
+        "dataset=text dataset.path=~/é.txt dataset.split=train[:9%] collator=packed",
+        "lora.rank=2 lora.targets=[a,b]",
+    ],
+)
+def test_the_quick_suites_shortcut_composes_what_hydra_does(overrides):
+    assert shortcuts.compose_config(overrides.split(), "unused") == configure(*overrides.split())

@@ -9,6 +9,7 @@ from app.data.sample import Sample
 from tests.helpers import TEMPLATES, run
 
 
+@pytest.mark.long
 def test_the_command_passes_every_kind_of_template(tmp_path):
     count = len(list(TEMPLATES.glob("*.jinja")))
     assert f"{count} right, 0 refused, 0 wrong" in run("conformance", TEMPLATES, cwd=tmp_path).stdout

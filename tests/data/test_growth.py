@@ -62,6 +62,7 @@ def test_turns_past_the_limit_are_not_rendered(monkeypatch, rendering, build):
 
 
 @given(st.lists(st.lists(st.integers(1, 40), min_size=1, max_size=4), min_size=1, max_size=5), st.integers(20, 90))
+@pytest.mark.long
 def test_every_answer_that_fits_is_still_trained(exchanges, limit):
     """A prompt can be shorter than the one before, since the template drops earlier reasoning."""
 

@@ -70,6 +70,7 @@ def test_each_epoch_has_every_record_once_in_a_new_order(shards):
         (BatchSettings(tokens=96, bucket_records=6, multiple=2), False),
     ],
 )
+@pytest.mark.quick_every(3)
 def test_a_stream_resumes_after_any_step(shards, settings, joined):
     data = load(shards, concatenate=joined, **TEXT, **STREAM)
     steps = take(data, settings, 40)
@@ -120,7 +121,8 @@ def test_a_url_is_read_from_a_mark(tmp_path):
     ]
 
 
-def test_a_missing_shard_is_an_error_unless_skipping_is_asked_for(tmp_path, capsys):
+def test_a_missing_shard_is_an_error_unless_skipping_is_asked_for(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("app.data.sources.shards.LOCAL_WAITS", (0, 0))
     paths = [write_lines(tmp_path / f"part-{number}-of-3.jsonl", rows(number)) for number in range(3)]
     strict, lenient = (load(tmp_path, skip_missing_shards=skip, **TEXT, **STREAM) for skip in (False, True))
     paths[1].unlink()

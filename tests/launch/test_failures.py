@@ -16,10 +16,11 @@ from tests.helpers import command, environment, metrics, read_lines, run, save_t
     [
         ("train.max_step=3", "max_step"),
         ("train.precision=fp8", "bf16"),
-        ("collator=packed collator.max_tokens=64", "dataset.max_length=64"),
+        ("collator=packed collator.max_tokens=64 dataset.max_length=99", "dataset.max_length=64"),
         ("model.name_or_path=nobody/nothing", "model.name_or_path=FOLDER"),
     ],
 )
+@pytest.mark.long
 def test_a_mistake_is_a_short_message(tmp_path, arguments, message):
     said = run("train", *arguments.split(), cwd=tmp_path, fails=True).stderr
     assert message in said and len(said.splitlines()) < 25

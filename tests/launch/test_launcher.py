@@ -9,11 +9,11 @@ import torch
 from app.config.resolved import resolve
 from app.config.topology import Hardware
 from app.launch.cluster import use_expandable_segments
-from app.launch.devices import find_hardware
 from app.launch.job import prepare_job
 from app.launch.launcher import _failure
 from app.messages import UserError
-from app.training.channel import FAILURE_FILE
+from app.planning.devices import find_hardware
+from app.training.job import FAILURE_FILE
 from tests.helpers import configure, resolved
 
 

@@ -9,16 +9,18 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from app.config import ModelConfig
 from app.config.batches import BatchSettings
-from app.config.routes import Routes
-from app.launch.job import check_model
+from app.config.execution import Routes
 from app.messages import UserError
+from app.model.forward import ModelWithLoss
 from app.model.kernels.switch import Example, active
-from app.model.loading import load_config, load_model, load_tokenizer
 from app.model.mixers.attention import function
 from app.model.proofs.attention import prove_attention
 from app.model.proofs.comparison import Disagreement
 from app.model.support import require_embeddings
+from app.model.weights.loading import load_config, load_model, load_tokenizer
+from app.planning.fitting import check_model
 from app.training.checks import check_start
+from app.training.job import Setup
 from tests.gpu_stand_ins import cuda_attention
 from tests.helpers import (
     HYBRID,
@@ -43,12 +45,18 @@ EXPERTS = {
 }
 
 
+def check_config(config, model_config, longest):
+    setup = Setup.of(config)
+    setup.model.config, setup.model.commit = model_config, None
+    check_model(setup, longest)
+
+
 def assert_trains_as_stock(build, *overrides, tolerance=1e-5):
     data, model, stock = load(ORDERS, max_records=4), build().eval(), build().eval()
     overrides = ("collator=thd", "model.head=chunked", *overrides)
-    check_model(resolved(*overrides), model.config, data.longest)
+    check_config(resolved(*overrides), model.config, data.longest)
     engine = engine_on_one_rank(model, *overrides, pad_id=data.pad_id)
-    check_start(engine, data.train, data.longest)
+    check_start(engine, data)
     model.eval()
     loss = whole_step(engine, data.train, BatchSettings())["loss"]
     expected = reference_loss(stock, pairs(data.train))
@@ -90,6 +98,7 @@ def test_bf16_compute_keeps_fp32_gradients_close_to_fp32s(collator):
         (lambda: tiny_model("doge"), "`attention_mask`, which Spanloom does not follow"),
     ],
 )
+@pytest.mark.quick_every(3)
 def test_a_model_that_would_mix_documents_is_refused_and_trains_under_bshd(build, cause):
     with pytest.raises(UserError, match=f"({cause}).*collator=bshd parallel.cp=1"):
         assert_trains_as_stock(build)
@@ -128,12 +137,12 @@ def test_a_model_that_is_not_causal_is_refused(collator):
 
 def test_what_a_hybrid_or_llama_4_cannot_do_is_refused():
     with pytest.raises(UserError, match="cannot read a span bidirectionally"):
-        check_model(resolved("objective=prefix_lm"), tiny_model("qwen3_5").config, longest=9)
+        check_config(resolved("objective=prefix_lm"), tiny_model("qwen3_5").config, longest=9)
     llama4 = tiny_model("llama4", attention_chunk_size=64).config
     with pytest.raises(UserError, match="chunks of 64 tokens.*collator=bshd"):
-        check_model(resolved(), llama4, longest=65)
+        check_config(resolved(), llama4, longest=65)
     with pytest.raises(UserError, match="padding_side=right"):
-        check_model(resolved("collator=bshd", "collator.padding_side=left"), llama4, longest=9)
+        check_config(resolved("collator=bshd", "collator.padding_side=left"), llama4, longest=9)
 
 
 def test_a_head_of_another_build_is_refused_and_the_stock_head_trains_it():
@@ -157,13 +166,13 @@ def test_a_window_longer_than_the_probe_is_never_ignored():
 
 def test_limits_that_the_config_shows():
     dynamic = tiny_config("llama", max_position_embeddings=64, rope_parameters={"rope_type": "dynamic", "factor": 2.0})
-    check_model(resolved(), dynamic, longest=64)
+    check_config(resolved(), dynamic, longest=64)
     with pytest.raises(UserError, match="dynamic RoPE.*dataset.max_length=64"):
-        check_model(resolved(), dynamic, longest=65)
+        check_config(resolved(), dynamic, longest=65)
     with pytest.raises(UserError, match="only 512 embeddings"):
         require_embeddings(dynamic, largest_id=VOCAB)
     with pytest.raises(UserError, match="dataset.max_length=1024"):
-        check_model(resolved(), AutoConfig.for_model("gpt2"), longest=2000)
+        check_config(resolved(), AutoConfig.for_model("gpt2"), longest=2000)
 
 
 def test_a_folder_with_only_a_config_needs_random_init_and_a_tokenizer(tmp_path):
@@ -194,7 +203,7 @@ def test_remote_code_needs_consent(tmp_path):
 
 def check(model, *overrides):
     data, engine = load(ORDERS, max_records=4), engine_on_one_rank(model, *overrides)
-    check_start(engine, data.train, data.longest)
+    check_start(engine, data)
     return engine.execution
 
 
@@ -206,6 +215,7 @@ def test_experts_that_are_zeroed_are_found(monkeypatch):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("change", [lambda window: None, lambda window: window + 1])
+@pytest.mark.quick_every(3)
 def test_a_window_that_is_ignored_or_off_by_one_is_found(monkeypatch, precision, change):
     """It is longer than the documents that the whole model is checked on."""
     right = function.AttentionOptions
@@ -227,8 +237,35 @@ def test_routes_that_are_wrong_only_in_the_real_model_give_way_together():
     assert (execution.routes["linear"], execution.routes["attention"]) == ("stock", "sdpa")
 
 
+@pytest.mark.parametrize(
+    ("family", "precision", "tokens", "error", "passes"),
+    [
+        ("qwen3_moe", "bf16", 3, 1.0, True),
+        ("qwen3_moe", "bf16", 14, 1.0, False),
+        ("qwen3_moe", "bf16", 1, torch.nan, False),
+        ("qwen3_moe", "fp32", 1, 1.0, False),
+        ("qwen3", "bf16", 3, 1.0, False),
+    ],
+)
+@pytest.mark.quick_every(4)
+def test_only_an_moe_in_bf16_may_differ_at_a_few_tokens(monkeypatch, family, precision, tokens, error, passes):
+    """The fast routes change some of about 70 losses, as they do when rounding sends a token to other experts."""
+    right = ModelWithLoss.checked_values
+
+    def changed(self, batch):
+        losses = right(self, batch).clone()
+        if active().norm != "stock":
+            losses[:tokens] += error
+        return losses
+
+    monkeypatch.setattr(ModelWithLoss, "checked_values", changed)
+    problems = check(tiny_model(family), f"train.precision={precision}").problems
+    assert ["in the whole model, its losses differ" in problem for problem in problems] == ([] if passes else [True])
+
+
 @pytest.mark.parametrize("softcap", [None, 50.0])
 @pytest.mark.parametrize("route", ["sdpa", "flash2"])
+@pytest.mark.quick_every(3)
 def test_attention_in_bf16_passes_its_proof_at_a_real_head_size_unless_it_leaves_out_a_soft_cap(route, softcap):
     """As on a GPU, attention itself computes in bf16 here. Only the plain route has a soft cap on a CPU."""
     inputs = tuple(torch.empty(1, heads, 1, 256, dtype=torch.bfloat16) for heads in (4, 2, 2))

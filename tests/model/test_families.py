@@ -12,6 +12,7 @@ from app.config.resolved import resolve
 from app.model.vocabulary import NewTokens
 from app.parallel.mesh import Mesh
 from app.training.build import build_engine
+from app.training.job import Setup
 from tests.helpers import ROOT, exported, tiny_tokenizer
 from tests.training.cases import Bench
 
@@ -46,12 +47,10 @@ REFUSALS = {
 @pytest.fixture(scope="module")
 def bench(tmp_path_factory):
     cases = {f"{family}-{column}": (family, "related", COLUMNS[column][1]) for family, column in CELLS}
-    return Bench(
-        tmp_path_factory.mktemp("families"), "fp32", "cpu", cases, lambda case: COLUMNS[case.rpartition("-")[2]][0]
-    )
+    return Bench(tmp_path_factory.mktemp("families"), "fp32", "cpu", cases)
 
 
-@pytest.mark.parametrize(("family", "column"), CELLS)
+@pytest.mark.parametrize(("family", "column"), sorted(CELLS, key=lambda cell: COLUMNS[cell[1]][0]))
 def test_a_cell(bench, family, column):
     assert len(ROWS) >= 35
     case = f"{family}-{column}"
@@ -70,9 +69,10 @@ def test_a_cell(bench, family, column):
 def test_an_export_in_several_files_has_the_bases_class_and_tensors(tmp_path, monkeypatch, bench, family):
     monkeypatch.setattr(export, "_FILE_BYTES", 1)
     config, _ = bench.prepared(f"{family}-bshd")
-    engine = build_engine(resolve(config), Mesh(torch.device("cpu")), 0, NewTokens())
-    values, spec = LiveValues(engine.model), resolve(config).model
-    export.Exporter(values, spec, tiny_tokenizer("forgetful"), [], NewTokens()).whole(tmp_path)
+    engine = build_engine(Setup.of(resolve(config)), Mesh(torch.device("cpu")), 0)
+    export.Exporter(
+        LiveValues(engine.model), engine.setup.model, 0, tiny_tokenizer("forgetful"), [], NewTokens()
+    ).whole(tmp_path)
 
     def names(folder):
         return sorted(name for path in folder.glob("*.safetensors") for name in list(safe_open(path, "pt").keys()))

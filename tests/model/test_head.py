@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from app.model import head
-from app.model.head import ChunkedHead, LogitTransform
+from app.model import heads as head
+from app.model.heads import ChunkedHead, LogitTransform
 
 TRANSFORMS = [(1.0, None), (0.25, None), (2.0, 1.5)]
 
@@ -24,6 +24,8 @@ def test_chunks_match_plain_cross_entropy(monkeypatch, count, scale, softcap):
     shares = torch.randn(count)
     wanted = torch.autograd.grad(expected, inputs, shares, retain_graph=True)
     torch.testing.assert_close(torch.autograd.grad(each, inputs, shares), wanted)
+    mapped = chunked.mapped(*inputs, lambda logits, rows: F.cross_entropy(logits, tokens[rows], reduction="none"))
+    torch.testing.assert_close((mapped, torch.autograd.grad(mapped, inputs, shares)), (expected, wanted))
     torch.testing.assert_close(total, expected.sum())
     torch.testing.assert_close(torch.autograd.grad(total / 7, inputs), torch.autograd.grad(expected.sum() / 7, inputs))
 

@@ -33,6 +33,7 @@ def engine_of(family, *overrides, **changes):
         pytest.param("qwen3_5", [RECOMPUTED], 2, marks=pytest.mark.long),
     ],
 )
+@pytest.mark.long
 def test_each_kind_of_layer_is_one_graph_for_any_length_and_the_proof_compiles_it(family, overrides, kinds):
     graphs, compile = [], torch.compile
 
@@ -46,7 +47,7 @@ def test_each_kind_of_layer_is_one_graph_for_any_length_and_the_proof_compiles_i
         torch, "compile", lambda f, **options: compile(f, backend=backend, fullgraph=True, **options)
     ):
         engine = engine_of(family, COMPILED, *overrides, **deeper)
-        check_start(engine, data.train, data.longest)
+        check_start(engine, data)
         with torch.compiler.set_stance("fail_on_recompile"):
             for work in engine.prefetched(epoch_steps(data.train, BatchSettings(records=3), 1)):
                 found = engine.backward(work)

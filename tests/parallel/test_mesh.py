@@ -11,7 +11,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from app.config.topology import Topology
 from app.launch.launcher import launch
-from app.model.weights import fill
+from app.model.weights.reading import fill
 from app.parallel.mesh import Mesh
 from app.parallel.replicated import Replicated
 from app.training.rank import run_rank
@@ -74,6 +74,7 @@ def ranks(tmp_path_factory):
     return [torch.load(folder / str(rank), weights_only=False) for rank in range(4)]
 
 
+@pytest.mark.long
 def test_each_rank_has_its_coordinates_and_its_groups(ranks):
     assert [rank["coordinates"] for rank in ranks] == [(0, 0, 0), (1, 0, 1), (2, 1, 0), (3, 1, 1)]
     everyone = [0, 1, 2, 3]

@@ -7,6 +7,7 @@ import numpy as np
 
 from app.batching.sampler import all_steps
 from app.launch.data import load_data
+from app.objectives import build_objective
 from tests.helpers import resolved
 
 
@@ -18,7 +19,7 @@ def write_long_corpus(path):
 def step_order(overrides, count):
     """For each of the first steps: its epoch, its number of samples and a checksum of their tokens."""
     config = resolved("model.name_or_path=base", *overrides.split())
-    _, data = load_data(config.model.base, config.data, config.objective, config.model.seed)
+    _, data = load_data(config.model.base, config.data, build_objective(config.objective), config.model.seed)
     found = []
     for step in itertools.islice(all_steps(data.train, config.batches), count):
         tokens = b"".join(step.corpus.sample(index).input_ids.astype("<i4").tobytes() for index in step.samples)

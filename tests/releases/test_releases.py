@@ -22,7 +22,8 @@ FOLDER = Path(__file__).parent
 RECORDED = {release: json.loads((FOLDER / release / "release.json").read_text()) for release in ("8c043fc", "fe31763")}
 RUNS = [(release, name) for release, recorded in RECORDED.items() for name in recorded["commands"]]
 ONE_RANK = {"parallel": {"dp": 1, "shard": False, "ep": 1}}
-# The runs that the quick suite starts from their commands and exports. It resumes all of them.
+UPGRADE_STEPS = {"weighted": "dataset.columns.weight=weight"}  # as CHANGELOG.md gives them
+# The runs that the quick suite starts from their commands and exports.
 QUICK = ("stored", "stream", "dpo_lora", "continued")
 QUICK_OR_LONG = [pytest.param(*run, marks=[] if run[1] in QUICK else pytest.mark.long) for run in RUNS]
 
@@ -46,6 +47,7 @@ def assert_same_metrics(folder, release, name):
 
 
 @pytest.mark.parametrize(("release", "name"), RUNS, indirect=["release"])
+@pytest.mark.quick_every(5)
 def test_a_checkpoint_resumes_from_its_saved_config(release, name, capsys):
     train_config(to_config(OmegaConf.merge(OmegaConf.load(f"{name}/config.yaml"), ONE_RANK, {"output_dir": name})))
     said = capsys.readouterr()
@@ -59,6 +61,7 @@ def test_a_checkpoint_resumes_from_its_saved_config(release, name, capsys):
     [("8c043fc", "stored"), pytest.param("fe31763", "ep", marks=pytest.mark.long)],
     indirect=["release"],
 )
+@pytest.mark.long
 def test_the_command_resumes_a_sharded_checkpoint_in_its_own_layout(release, name):
     said = run("train", f"--config-path={Path(name).absolute()}", f"output_dir={name}", cwd=".").stdout
     assert "Resuming after step 3" in said and "dp 2" in said
@@ -66,9 +69,37 @@ def test_the_command_resumes_a_sharded_checkpoint_in_its_own_layout(release, nam
 
 
 @pytest.mark.parametrize(("release", "name"), QUICK_OR_LONG, indirect=["release"])
+@pytest.mark.quick_every(3)
 def test_a_command_takes_the_same_steps_at_todays_defaults(release, name):
-    train("out", RECORDED[release]["commands"][name], "parallel.dp=1 parallel.shard=false parallel.ep=1")
+    one_rank = "parallel.dp=1 parallel.shard=false parallel.ep=1"
+    train("out", RECORDED[release]["commands"][name], one_rank, UPGRADE_STEPS.get(name, ""))
     assert_same_metrics("out", release, name)
+
+
+@of_release("fe31763")
+@pytest.mark.long
+def test_a_run_on_a_bare_weight_column_resumes_again_and_again_by_a_command_that_a_new_run_refuses(release):
+    command = RECORDED[release]["commands"]["weighted"], "parallel.dp=1 parallel.shard=false parallel.ep=1"
+    with pytest.raises(api.UserError, match="dataset.columns.weight=weight"):
+        train("out", *command)
+    train("weighted", *command)
+    assert_same_metrics("weighted", release, "weighted")
+    train("weighted", *command, "train.max_steps=7")
+    assert read_lines("weighted/metrics.jsonl")[-1]["step"] == 7
+
+
+@of_release("fe31763")
+@pytest.mark.long
+def test_a_run_that_got_dpos_beta_in_place_of_its_plug_ins_own_default_resumes_with_it(release, capsys):
+    """The checkpoint's beta is 2, and the plug-in's file now has another default."""
+    source = Path("examples/simpo.py")
+    source.write_text(source.read_text().replace("beta: float, gamma: float", "beta: float = 7.0, gamma: float = 0.5"))
+    saved = OmegaConf.merge(OmegaConf.load("simpo/config.yaml"), ONE_RANK, {"output_dir": "simpo"})
+    saved.objective = {"_target_": saved.objective._target_}
+    train_config(to_config(saved))
+    assert_same_metrics("simpo", release, "simpo")
+    train_config(to_config(OmegaConf.merge(saved, {"train": {"max_steps": 9}})))
+    assert OmegaConf.load("simpo/config.yaml").objective.options.beta == 2 and "Changed" not in capsys.readouterr().err
 
 
 @of_release("8c043fc")
@@ -82,6 +113,7 @@ def test_the_order_of_steps_is_the_releases(release, name):
 
 
 @of_release("fe31763")
+@pytest.mark.long
 def test_a_sweep_finds_its_jobs_by_their_job_files_and_resumes_them(release, monkeypatch, capsys):
     """The values come in the other order, so that only the files can tell which folder is whose."""
     command = RECORDED[release]["sweep"].replace("1e-2,1e-3", "1e-3,1e-2")
@@ -96,13 +128,16 @@ def test_a_sweep_finds_its_jobs_by_their_job_files_and_resumes_them(release, mon
 @of_release("fe31763")
 def test_findings_open_whole_and_reach_the_report(release):
     saved, findings = json.loads(Path("keep_best/findings.json").read_text()), Findings.read(Path("keep_best"))
-    assert findings.worst and findings.wrong and {"version": 1, **asdict(findings)} == saved
+    for example in saved["worst"] + saved["wrong"]:
+        example.update(rejected=None, images=[], label=None, predicted=None)
+    assert findings.worst and findings.wrong and {"version": 1, **asdict(findings)} == asdict(Findings()) | saved
     write_report(Path("keep_best"))
     assert findings.wrong[0].origin in Path("keep_best/report.html").read_text()
 
 
 @pytest.mark.parametrize(("release", "name"), QUICK_OR_LONG, indirect=["release"])
 @pytest.mark.parametrize("with_data", [True, False])
+@pytest.mark.quick_every(4)
 def test_a_checkpoint_is_exported_with_the_weights_that_it_resumes_with(release, name, with_data):
     saved = OmegaConf.merge(OmegaConf.load(f"{name}/config.yaml"), ONE_RANK, {"output_dir": "resumed"})
     shutil.copytree(name, "resumed")

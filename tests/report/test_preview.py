@@ -72,6 +72,8 @@ def test_preview_and_prepare_need_no_weights(tmp_path, qwen):
         ("+recipe=qwen_indexed", {"input_ids": [40, 41], "labels": [-100, 41]}, "TRAIN", 1),
     ],
 )
+@pytest.mark.quick_every(3)
+@pytest.mark.shortcuts
 def test_each_source_and_objective_has_a_preview(tmp_path, monkeypatch, capsys, qwen, settings, row, shown, dumped):
     monkeypatch.chdir(tmp_path)
     write_lines(tmp_path / "d.jsonl", [row])

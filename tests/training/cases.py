@@ -2,38 +2,35 @@
 
 import functools
 import itertools
+import os
 import re
-import zlib
 from dataclasses import replace
+from functools import partial
 
-import peft
 import pytest
 import torch
-from torch.nn.utils import parametrize
 
 from app.config import ParallelConfig
 from app.config.resolved import resolve
 from app.config.sources import DataSources
 from app.config.topology import Hardware
 from app.data.prepare import prepare_data
-from app.launch.launcher import launch
-from app.objectives import span_rule
+from app.objectives import build_objective
 from tests.helpers import (
     FAMILIES,
     ROOT,
     TEMPLATES,
     chat,
     configure,
-    pairs,
-    reference_dpo,
-    reference_loss,
-    reference_simpo,
-    reference_spans,
     save_tiny,
     stock_model,
     tiny_tokenizer,
     write_lines,
 )
+from tests.processes import Ranks
+from tests.training import references
+from tests.training.gradient_rank import first_step, outcome
+from tests.training.references import round_to_nf4, with_adapter, with_expert_adapters
 from tests.training.routing import pin_routing
 
 # dp, cp and FSDP2
@@ -124,8 +121,13 @@ for collator in COLLATORS:
     CASES[f"prefix-{collator}"] = ("qwen3", "related", ["objective=prefix_lm", layout])
     CASES[f"semi-{collator}"] = ("llama", "texts", ["dataset=text", "objective=semi_causal", layout])
 CASES |= {
-    "dpo-lonely": ("gemma2", "pair", [*DPO, "collator=bshd", "objective.beta=0.5"]),
-    "dpo-terms": ("llama", "pairs", [*DPO, "objective.label_smoothing=0.2", "objective.sft_weight=0.3", "lora.rank=4"]),
+    "dpo-lonely": ("gemma2", "pair", [*DPO, "collator=bshd", "objective.beta=0.5"], partial(references.dpo, beta=0.5)),
+    "dpo-terms": (
+        "llama",
+        "pairs",
+        [*DPO, "objective.label_smoothing=0.2", "objective.sft_weight=0.3", "lora.rank=4"],
+        partial(references.dpo, smoothing=0.2, sft=0.3),
+    ),
     "prefix-windows": ("gemma2", "mixed", ["objective=prefix_lm"]),
     "semi-windows": ("mistral", "texts", ["dataset=text", "objective=semi_causal", "objective.span_length=9"]),
     "text-joined": ("qwen3", "texts", ["dataset=text", "dataset.concatenate=true", "collator=packed"]),
@@ -149,8 +151,8 @@ SIMPO = [
     "objective.gamma=0.5",
 ]
 CASES |= {
-    "simpo-thd": ("qwen3", "pairs", SIMPO),
-    "simpo-bshd": ("llama", "pairs", [*SIMPO, "collator=bshd"]),
+    "simpo-thd": ("qwen3", "pairs", SIMPO, references.simpo),
+    "simpo-bshd": ("llama", "pairs", [*SIMPO, "collator=bshd"], references.simpo),
     "own-collator": (
         "qwen3",
         "mixed",
@@ -171,107 +173,56 @@ CASES |= {
     "weighted-bshd": ("llama", "weighted", ["collator=bshd", "model.head=stock"]),
     "weighted-dpo": ("qwen3", "weighted-pairs", [*DPO, "objective.sft_weight=0.3"]),
 }
-TRAINED_TOKENS = (1, 2)
-
-
-def made_up_references(corpus):
-    """Near a tiny model's own log-probabilities, and not at them, so that each pair has a margin of its own."""
-    return -6.6 * torch.tensor(corpus.supervised, dtype=torch.float64)
-
-
-def reference_weighted(model, corpus, records):
-    """The weights come from the records themselves. Each run of supervised tokens is one answer."""
-    sums = []
-    for number, record in enumerate(records):
-        answers = (message.get("weight", 1) for message in record.get("messages", ()) if message["role"] == "assistant")
-        for input_ids, labels in pairs(corpus, corpus.samples_of(number)):
-            for trained, run in itertools.groupby(range(len(labels)), key=lambda at: labels[at] != -100):
-                if trained and (own := list(run)):
-                    only = [label if at in own else -100 for at, label in enumerate(labels)]
-                    weight = record["weight"] * next(answers, 1)
-                    sums.append((reference_loss(model, [(input_ids, only)]), weight * len(own)))
-    sums = sums[:: 2 if corpus.paired else 1]
-    cross_entropy = sum(loss * weight for loss, weight in sums) / sum(weight for _, weight in sums)
-    if not corpus.paired:
-        return cross_entropy
-    margins = reference_dpo(model, pairs(corpus), made_up_references(corpus))[1]
-    weights = torch.tensor([record["weight"] for record in records], dtype=torch.float64)
-    return torch.nn.functional.softplus(-margins) @ weights / weights.sum() + 0.3 * cross_entropy
-
-
-def adapter_values(model):
-    """A fresh adapter's second matrices are zero, which would leave the first without a gradient."""
-    generator = torch.Generator().manual_seed(0)
-    named = sorted(model.named_parameters())
-    return [(name, 0.1 * torch.randn(p.shape, generator=generator)) for name, p in named if ".lora_" in name] + [
-        (name, expert_factor(name, p.shape)) for name, p in named if "proj_lora_" in name
-    ]
-
-
-def expert_factor(name, shape):
-    return 0.1 * torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
-
-
-class LowRankSum(torch.nn.Module):
-    """W + 2BA for each expert, formed whole."""
-
-    def __init__(self, name, weight, in_by_out):
-        super().__init__()
-        experts, outputs, inputs = (weight.mT if in_by_out else weight).shape
-        self.name, self.in_by_out = name, in_by_out
-        self.A = torch.nn.Parameter(expert_factor(f"{name}_lora_A", (experts, 4, inputs)))
-        self.B = torch.nn.Parameter(expert_factor(f"{name}_lora_B", (experts, outputs, 4)))
-
-    def forward(self, weight):
-        return weight + 2 * torch.einsum("eor,eri->eio" if self.in_by_out else "eor,eri->eoi", self.B, self.A)
-
-
-def with_expert_adapters(model):
-    for name, weight in list(model.named_parameters()):
-        if weight.ndim == 3 and ".experts." in name:
-            path, _, own = name.rpartition(".")
-            experts = model.get_submodule(path)
-            parametrize.register_parametrization(experts, own, LowRankSum(name, weight, experts.is_transposed))
-
-
-@torch.no_grad()
-def round_to_nf4(model, dtype=torch.float32):
-    """By bitsandbytes' usual calls: the layers' matrices, but not the routers'. The `dtype` decides some codes."""
-    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
-
-    for name, weight in model.named_parameters():
-        is_matrix = weight.ndim > 1 and ".layers." in name and not re.search(r"(gate|router|conv1d)\.|bias", name)
-        for matrix in weight.view(-1, *weight.shape[-2:]) if is_matrix else ():
-            matrix.copy_(dequantize_4bit(*quantize_4bit(matrix.to(dtype), quant_type="nf4")))
-
-
-def with_adapter(model, lora, adapted):
-    """peft's own, put on by its usual call, on the layers that have a name in `adapted`."""
-    tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
-    tables = ["embed_tokens"] if tied else ["embed_tokens", "lm_head"]
-    layers = [name.partition(".lora_A")[0] for name in adapted if ".lora_A" in name]
-    tokens = {table: list(TRAINED_TOKENS) for table in tables} if lora.train_tokens else None
-    settings = peft.LoraConfig(r=4, lora_alpha=8, target_modules=layers, trainable_token_indices=tokens)
-    model = peft.get_peft_model(model, settings).base_model.model
-    model.load_state_dict(dict(adapter_values(model)), strict=False)
-    return model
+# Each of these objectives comes from outside app/. A case's fourth item is its reference.
+PLUGINS, TEACHER = f"{ROOT}/tests/objectives/plugins.py", "objective.teacher={folder}/gemma2"
+RECORDS["rewarded"] = [row | {"reward": at / 2 - 1} for at, row in enumerate(RECORDS["related"])]
+RECORDS["one-rewarded"] = [RECORDS["lonely"][0] | {"reward": 2}]
+RECORDS["triples"] = [
+    {"prompt": "Zq" * 20 + question, "answers": [" soup", "Zw" * size, " soup, no"], "reward": size / 9}
+    for question, size in [("a", 40), ("b", 2), ("J" * 90, 9)]
+]
+Z_LOSS = [f"objective._target_={ROOT}/examples/z_loss.py:ZLoss", "objective.z_weight=0.1"]
+REWARDED = [f"objective._target_={ROOT}/examples/reward_weighted.py:RewardWeighted", "objective.temperature=2"]
+TRIPLES = [
+    "dataset=preference",
+    f"dataset._target_={PLUGINS}:read_answers",
+    f"objective._target_={PLUGINS}:BestOfThree",
+]
+DISTILLED = [f"objective._target_={PLUGINS}:Distilled", TEACHER]
+CASES |= {
+    "z-loss": ("gemma2", "related", Z_LOSS, references.z_loss),
+    "z-loss-lonely": ("qwen3", "lonely", Z_LOSS, references.z_loss),
+    "z-loss-stock-head": ("qwen3", "mixed", [*Z_LOSS, "model.head=stock", "collator=bshd"], references.z_loss),
+    "reward-weighted": ("qwen3", "rewarded", REWARDED, references.reward_weighted),
+    "distilled": ("qwen3", "rewarded", DISTILLED, references.distilled),
+    "distilled-lonely": ("llama", "one-rewarded", [*DISTILLED, "lora.rank=4", "collator=bshd"], references.distilled),
+    "regressed": ("qwen3", "rewarded", [f"objective._target_={PLUGINS}:Regressed"], references.regressed),
+    "baselined": ("llama", "mixed", [f"objective._target_={PLUGINS}:Baselined", TEACHER], references.baselined),
+    "triples-thd": ("qwen3", "triples", TRIPLES, references.best_of_three),
+    "triples-bshd": ("llama", "triples", [*TRIPLES, "collator=bshd"], references.best_of_three),
+    "triples-packed": ("llama", "triples", [*TRIPLES, "collator=packed"], references.best_of_three),
+}
 
 
 class Bench:
-    """A layout's ranks start once, and run all of its cases. `only_in` may give each case a single layout."""
+    """A layout's ranks start when a case first needs them, and stay for the next. A case runs only if it is asked for.
 
-    def __init__(self, folder, precision, device, cases, only_in=None, rank="gradient_rank"):
-        self._rank_module = f"tests.training.{rank}"
+    `run_case` is what each rank does. Ranks that need a GPU or Triton's interpreter are not forked from the server.
+    """
+
+    def __init__(self, folder, precision, device, cases, run_case=first_step):
         self.folder, self.precision, self.device, self.cases = folder, precision, device, cases
-        self._only_in, self._results = only_in, {}
+        self._run_case = run_case
         self._settings, self.reference = functools.cache(self._compose), functools.cache(self._reference)
-        for family in {family for family, _, _ in cases.values()}:
-            save_tiny(folder / family, family)
+        self.results = functools.cache(self._results)
         for name, records in RECORDS.items():
             write_lines(folder / f"{name}.jsonl", records)
 
     def prepared(self, name):
-        family, records, overrides = self.cases[name]
+        family, records, overrides, *_ = self.cases[name]
+        for own in (family, "gemma2") if TEACHER in overrides else (family,):
+            if not (self.folder / own / "config.json").exists():
+                save_tiny(self.folder / own, own)
         config, data = self._settings(records, tuple(overrides))
         return replace(config, model=replace(config.model, name_or_path=str(self.folder / family))), data
 
@@ -279,16 +230,16 @@ class Bench:
         config = configure(
             *f"dataset=chat dataset.path={self.folder / records}.jsonl dataset.max_length=331".split(),
             *f"collator.max_tokens=331 train.precision={self.precision}".split(),
-            *overrides,
+            *["dataset.columns.weight=weight"] * records.startswith("weighted"),
+            *(override.format(folder=self.folder) for override in overrides),
         )
-        data = prepare_data(
-            DataSources.of(config.dataset), tiny_tokenizer("forgetful"), span_rule=span_rule(config.objective, 0, 2)
-        )
+        spec = build_objective(config.objective).sample_spec(seed=0, eos=2)
+        data = prepare_data(DataSources.of(config.dataset), tiny_tokenizer("forgetful"), spec=spec)
         assert len(data.train) == len(RECORDS[records]) or records == "texts"
         return config, data
 
     def _reference(self, name, adapted=()):
-        """The stock model's loss, its gradients and the number of tokens, in fp32 on the CPU."""
+        """Return the stock model's loss, its gradients and the number of tokens, in fp32 on the CPU."""
         config, data = self.prepared(name)
         model = stock_model(config.model.name_or_path)
         if config.model.quantize:
@@ -300,16 +251,11 @@ class Bench:
             with_expert_adapters(model)
         if config.train.precision == "bf16":
             pin_routing(model)
-        corpus, objective = data.train, config.objective
-        if objective._target_:
-            loss = reference_simpo(model, pairs(corpus), objective.beta, objective.options["gamma"])
-        elif self.cases[name][1].startswith("weighted"):
-            loss = reference_weighted(model, corpus, RECORDS[self.cases[name][1]])
-        elif corpus.paired:
-            terms = objective.beta, objective.label_smoothing, objective.sft_weight
-            loss = reference_dpo(model, pairs(corpus), made_up_references(corpus), *terms)[0]
-        else:
-            loss = reference_spans(model, corpus) if corpus.span_rule else reference_loss(model, pairs(corpus))
+        _, records, _, *own = self.cases[name]
+        usual = references.with_spans if data.train.span_rule else references.plain
+        usual = references.dpo if data.train.group_size > 1 else usual
+        usual = references.reference_weighted if records.startswith("weighted") else usual
+        loss = (own[0] if own else usual)(model, data.train, RECORDS[records])
         loss.backward()
         gradients = {
             re.sub(r"parametrizations\.(\w+)\.0\.", r"\1_lora_", key): p.grad
@@ -318,23 +264,26 @@ class Bench:
         }
         return loss.item(), gradients, data.train.lengths.sum()
 
-    def results(self, layout, name):
-        """For each rank: the loss, the evaluation loss, the computed tokens and the gradients. Or a refusal."""
-        if layout not in self._results:
-            self._results[layout] = None  # a launch that fails is not tried again for each case
-            dp, cp, *sharding = (LAYOUTS | OTHER_LAYOUTS)[layout]
-            parallel, cases = ParallelConfig(dp, cp, *sharding, ep=int(layout[2]) if layout[:2] == "ep" else 1), {}
-            nodes = 2 if parallel.shard_within_machine else 1
-            for case in self.cases:
-                if self._only_in(case) == layout if self._only_in else runs_in(layout, case):
-                    config, data = self.prepared(case)
-                    cases[case] = resolve(replace(config, parallel=parallel), Hardware(nodes=nodes)), data
-            topology = next(iter(cases.values()))[0].topology
-            launch((cases, topology, self.device, self.folder / layout), topology, module=self._rank_module)
-            self._results[layout] = [
-                torch.load(self.folder / f"{layout}.{rank}", weights_only=False) for rank in range(dp * cp)
-            ]
-        return [rank[name] for rank in self._results[layout]]
+    def _results(self, layout, name):
+        """Return each rank's loss, evaluation loss, computed tokens and gradients, or its refusal."""
+        dp, cp, *sharding = (LAYOUTS | OTHER_LAYOUTS)[layout]
+        parallel = ParallelConfig(dp, cp, *sharding, ep=int(layout[2]) if layout[:2] == "ep" else 1)
+        config, data = self.prepared(name)
+        config = resolve(replace(config, parallel=parallel), Hardware(nodes=2 if parallel.shard_within_machine else 1))
+        preloaded = self.device == "cpu" and "TRITON_INTERPRET" not in os.environ
+        if (key := (layout, self.device, preloaded)) not in RANKS or not RANKS[key].are_running:
+            end_ranks(keep=2)
+            RANKS[key] = Ranks(dp * cp, preloaded)
+        return RANKS[key].call(outcome, self._run_case, name, config, data, self.device)
+
+
+RANKS = {}
+
+
+def end_ranks(keep=0):
+    """End all but the last few layouts' ranks."""
+    for key in list(RANKS)[: max(len(RANKS) - keep, 0)]:
+        RANKS.pop(key).end()
 
 
 def gradient_errors(bench, name, results):
@@ -358,9 +307,15 @@ def assert_close_in_bf16(bench, name, results, loss_tolerance=0.005):
     assert_matches_stock(bench, name, results, loss_tolerance, tolerance=0.2)
 
 
-def marks_of(layout):
-    dp, cp, *_ = (LAYOUTS | OTHER_LAYOUTS)[layout]
-    return [pytest.mark.long] if dp * cp > 2 else []
+def matrix(layouts, cases, quick):
+    """Pair each layout with each case. The quick suite takes the cases in the `quick` layouts by turns."""
+    turns = dict(zip(cases, itertools.cycle(quick), strict=False))
+    return [
+        pytest.param(layout, case, marks=[] if turns[case] == layout else pytest.mark.long)
+        for layout in layouts
+        for case in cases
+        if runs_in(layout, case)
+    ]
 
 
 def runs_in(layout, case):

@@ -2,14 +2,12 @@
 
 import functools
 from contextlib import contextmanager
-from dataclasses import replace
 
 import torch
 
 from app.config.execution import MemorySettings
 from app.model.traits import ModelTraits
-from app.training.rank import run_rank
-from tests.training.gradient_rank import first_step, work
+from tests.training.gradient_rank import first_step
 
 CHEAPER = MemorySettings(max_tokens=150, activation_checkpointing=True)
 
@@ -17,7 +15,7 @@ CHEAPER = MemorySettings(max_tokens=150, activation_checkpointing=True)
 @contextmanager
 def failing(case, engine):
     place, failures = case.partition(":")[0], []
-    engine.execution = replace(engine.execution, cheaper=(CHEAPER,))
+    engine.choose(cheaper=(CHEAPER,))
     last_pass = []
     start_pass = engine.parallel.start_pass
     engine.parallel.start_pass = lambda last: (last_pass.append(last), start_pass(last))
@@ -43,5 +41,4 @@ def failing(case, engine):
     assert engine.execution.memory == CHEAPER and len(failures) == chosen
 
 
-if __name__ == "__main__":
-    run_rank(functools.partial(work, run_case=functools.partial(first_step, prepare=failing)))
+with_failure = functools.partial(first_step, prepare=failing)

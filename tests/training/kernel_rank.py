@@ -5,6 +5,7 @@ fault is in the first of them, and is "halves", "crashes" or "none". Triton must
 """
 
 import functools
+import os
 import pkgutil
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -14,16 +15,15 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from app.compat import attention as operators
-from app.config.routes import PLAIN
+from app.config.execution import PLAIN
 from app.messages import UserError
 from app.model.kernels import candidates
 from app.model.kernels.switch import active
 from app.model.mixers import scan
 from app.model.mixers.attention import cudnn
 from app.training import adam8bit, optimizer, update_proof
-from app.training.rank import run_rank
 from tests.gpu_stand_ins import cuda_attention, let_liger_be_interpreted, linear_attention
-from tests.training.gradient_rank import first_step, work
+from tests.training.gradient_rank import first_step
 
 _KERNELS, _ATTENTION = "app.model.kernels", "app.model.mixers.attention.kernels"
 # For each route, a function that returns gradients.
@@ -40,8 +40,8 @@ _BACKWARD = {
     "attention=cpu_blocked": f"{_ATTENTION}.CpuBlocked.backward",
     "attention=cpu_flash": f"{_ATTENTION}.CpuFlash.backward",
     "attention=sdpa": f"{_ATTENTION}.Recomputed.backward",
-    "head=triton": "app.model.head._SummedLoss.backward",
-    "head=torch": "app.model.head._TokenLosses.backward",
+    "head=triton": "app.model.heads._Summed.backward",
+    "head=torch": "app.model.heads._PerTarget.backward",
 }
 _NEED_TRITON = {"norm=liger", "activation=liger", "rope=liger", "head=triton", "optimizer=triton"}
 
@@ -146,6 +146,9 @@ def available(routes):
         operators.use_flash(None)
 
 
+_interpret_liger = functools.cache(let_liger_be_interpreted)
+
+
 def with_fault(name, config, data, mesh):
     """Return the first step's results and the execution that the ranks settled on, or else a refusal."""
     routes, fault, *_ = name.split("/")
@@ -156,6 +159,8 @@ def with_fault(name, config, data, mesh):
         engines.append(engine)
         yield
 
+    if "TRITON_INTERPRET" in os.environ:
+        _interpret_liger()
     torch.compiler.reset()
     with ExitStack() as stack:
         stack.enter_context(available(routes.split()))
@@ -165,9 +170,4 @@ def with_fault(name, config, data, mesh):
             results = first_step(name, config, data, mesh, keep_engine, allows_problems=True)
         except UserError as refusal:
             return str(refusal)
-    return results, engines[0].as_config()
-
-
-if __name__ == "__main__":
-    let_liger_be_interpreted()
-    run_rank(functools.partial(work, run_case=with_fault))
+    return results, config.as_config(engines[0].execution)

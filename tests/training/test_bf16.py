@@ -5,12 +5,12 @@ import functools
 import pytest
 import torch
 
-from tests.training.cases import CASES, Bench, assert_close_in_bf16
+from tests.training.cases import CASES, Bench, assert_close_in_bf16, matrix
 
 POOLED_TOLERANCE = 0.05  # over all tensors together, beside the bound on each
 NAMES = ["qwen3-thd", "llama-packed", "qwen3-bshd", "mistral-thd", "gemma2-thd", "lonely-thd"]
 NAMES += ["shared-qwen3", "shared-mistral", "shared-packed", "shared-recomputed", "lora-tokens"]
-NAMES += ["prefix-thd", "semi-packed", "hybrid-delta", "hybrid-mamba", "sinks", "latent", "wide-heads"]
+NAMES += ["prefix-thd", "semi-packed", "hybrid-delta", "hybrid-mamba", "sinks", "latent", "wide-heads", "distilled"]
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
@@ -22,14 +22,13 @@ def bench(tmp_path_factory):
     return functools.cache(lambda device: Bench(tmp_path_factory.mktemp(device), "bf16", device, cases))
 
 
-@pytest.mark.parametrize("case", NAMES)
 @pytest.mark.parametrize(
-    ("device", "layout"),
+    ("device", "layout", "case"),
     [
-        ("cpu", "dp2"),
-        pytest.param("cpu", "cp2-fsdp", marks=pytest.mark.long),
-        *(pytest.param("cuda", layout, marks=NEEDS_GPU) for layout in ("one", "cp2")),
-    ],
+        pytest.param("cpu", *own.values, marks=own.marks)
+        for own in matrix(["dp2", "cp2-fsdp"], NAMES, ["dp2", *[None] * 6])
+    ]
+    + [pytest.param("cuda", layout, case, marks=NEEDS_GPU) for layout in ("one", "cp2") for case in NAMES],
 )
 def test_loss_and_raw_gradients_are_close_to_fp32s(bench, device, layout, case):
     results = bench(device).results(layout, case)

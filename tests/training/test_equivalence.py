@@ -2,7 +2,10 @@
 
 import pytest
 
-from tests.training.cases import CASES, LAYOUTS, Bench, assert_matches_stock, marks_of, runs_in
+from tests.training.cases import CASES, LAYOUTS, Bench, assert_matches_stock, matrix
+
+# The quick suite takes every other case.
+QUICK = ["one", None, "cp2", None, "one", None, "dp2", None]
 
 
 @pytest.fixture(scope="module")
@@ -10,15 +13,7 @@ def bench(tmp_path_factory):
     return Bench(tmp_path_factory.mktemp("fp32"), "fp32", "cpu", CASES)
 
 
-@pytest.mark.parametrize(
-    ("layout", "case"),
-    [
-        pytest.param(layout, case, marks=marks_of(layout))
-        for layout in LAYOUTS
-        for case in CASES
-        if runs_in(layout, case)
-    ],
-)
+@pytest.mark.parametrize(("layout", "case"), matrix(LAYOUTS, CASES, quick=QUICK))
 def test_loss_and_raw_gradients_match_the_stock_model(bench, layout, case):
     results = bench.results(layout, case)
     assert_matches_stock(bench, case, results)

@@ -9,12 +9,13 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 
-from app.launch import planner
 from app.messages import UserError
 from app.model.forward import ModelWithLoss
+from app.planning import planner
 from app.training.proving import Proving
 from tests.helpers import ORDERS, metrics, train
-from tests.training.cases import CASES, Bench, assert_matches_stock
+from tests.training.cases import CASES, Bench, assert_matches_stock, matrix
+from tests.training.failing_rank import with_failure
 from tests.training.kernel_rank import inject
 
 PLACES = ["forward", "backward", "last-backward", "evaluation"]
@@ -25,6 +26,8 @@ FAILING = {
         ("last-backward", "recomputed-thd"),
         ("backward", "qwen3_moe-bshd"),
         ("forward", "lora-lonely"),
+        *itertools.product(["forward", "backward"], ["distilled"]),
+        ("evaluation", "baselined"),
         *itertools.product(["forward", "backward"], ["hybrid-delta"]),
     ]
 }
@@ -32,13 +35,11 @@ FAILING = {
 
 @pytest.fixture(scope="module")
 def bench(tmp_path_factory):
-    return Bench(tmp_path_factory.mktemp("failing"), "fp32", "cpu", FAILING, rank="failing_rank")
+    return Bench(tmp_path_factory.mktemp("failing"), "fp32", "cpu", FAILING, with_failure)
 
 
-@pytest.mark.parametrize("case", FAILING)
-@pytest.mark.parametrize(
-    "layout", ["one", *(pytest.param(name, marks=pytest.mark.long) for name in ("dp2", "cp2", "dp2-fsdp", "hsdp"))]
-)
+@pytest.mark.parametrize(("layout", "case"), matrix(["one", "dp2", "cp2", "dp2-fsdp", "hsdp"], FAILING, quick=["one"]))
+@pytest.mark.quick_every(8)
 def test_after_one_rank_runs_out_of_memory_all_have_the_stock_models_gradient(bench, layout, case):
     assert_matches_stock(bench, case, bench.results(layout, case))
 
@@ -73,6 +74,7 @@ def limit_memory(monkeypatch, fits):
     monkeypatch.setattr(ModelWithLoss, "forward", limited)
 
 
+@pytest.mark.long
 def test_a_run_falls_back_until_it_fits_and_saves_what_it_ended_with(job, monkeypatch, capsys):
     expected, first = job("whole")
     limit_memory(monkeypatch, lambda tokens, recomputed: tokens <= 200)
@@ -83,12 +85,14 @@ def test_a_run_falls_back_until_it_fits_and_saves_what_it_ended_with(job, monkey
     assert f"collator.max_tokens={last.collator.max_tokens}" in said
 
 
+@pytest.mark.long
 def test_a_given_budget_holds_while_the_checkpointing_gives_way(job, monkeypatch):
     limit_memory(monkeypatch, lambda tokens, recomputed: recomputed)
     _, saved = job("out", "collator.max_tokens=500")
     assert (saved.collator.max_tokens, saved.train.activation_checkpointing) == (500, True)
 
 
+@pytest.mark.long
 def test_given_values_do_not_give_way(job, monkeypatch):
     limit_memory(monkeypatch, lambda tokens, recomputed: recomputed)
     with pytest.raises(torch.OutOfMemoryError):
@@ -110,6 +114,7 @@ def without_a_compiler():
         (lambda: inject("compile", "halves"), r"its gradient of [\w .]+ is off by 50.0%"),
     ],
 )
+@pytest.mark.long
 def test_a_chosen_compile_that_fails_is_turned_off_and_a_given_one_is_refused(job, monkeypatch, capsys, fault, problem):
     expected, _ = job("eager")
     monkeypatch.setattr(planner._Planner, "repays_compiling", lambda *_: True)
@@ -124,6 +129,7 @@ def test_a_chosen_compile_that_fails_is_turned_off_and_a_given_one_is_refused(jo
     assert losses == pytest.approx(expected, rel=1e-5) and saved.train.compile is False
 
 
+@pytest.mark.long
 def test_a_compiler_that_fails_only_in_a_step_is_turned_off_too(job, monkeypatch, capsys):
     expected, _ = job("eager")
     monkeypatch.setattr(planner._Planner, "repays_compiling", lambda *_: True)

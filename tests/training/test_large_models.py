@@ -53,6 +53,7 @@ def benches(tmp_path_factory):
         for case in cases
     ],
 )
+@pytest.mark.quick_every(8)
 def test_loss_and_raw_gradients_match_the_stock_model(benches, layout, case):
     bench = benches(layout)
     assert_matches_stock(bench, case, bench.results(layout, case))

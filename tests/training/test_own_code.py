@@ -74,6 +74,7 @@ def test_simpo_with_sgd_under_cp_matches_a_plain_loop_and_resumes_from_its_saved
         train(out, settings.replace(sgd, ""), "train.max_steps=4")
 
 
+@pytest.mark.long
 def test_an_optimizers_plain_numbers_survive_a_resume(tmp_path, qwen):
     (tmp_path / "own.py").write_text(OPTIMIZER)
     settings = f"""model.name_or_path={qwen} optimizer._target_={tmp_path}/own.py:Slowing optimizer.power=0.5
@@ -84,6 +85,7 @@ def test_an_optimizers_plain_numbers_survive_a_resume(tmp_path, qwen):
     torch.testing.assert_close(*(exported(tmp_path / run / "model") for run in ("resumed", "unbroken")), rtol=0, atol=0)
 
 
+@pytest.mark.long
 def test_a_stream_exports_a_stop_token_that_only_later_records_train(tmp_path, qwen):
     """The last answer of this template ends on <|done|>, or on <|end|> if the record says so."""
     template = (
@@ -117,6 +119,7 @@ def test_a_stream_exports_a_stop_token_that_only_later_records_train(tmp_path, q
         ("+optimizer.options.momentum=1", "Set optimizer._target_"),
     ],
 )
+@pytest.mark.quick_every(2)
 def test_a_mistake_is_refused_before_anything_is_loaded(monkeypatch, overrides, message):
     monkeypatch.chdir(ROOT)
     with pytest.raises(UserError, match=message):

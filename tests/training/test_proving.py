@@ -1,14 +1,14 @@
 """Every route, right and with a fault, through the start-up proofs and a whole step on real ranks."""
 
-import functools
 import os
 import re
 from unittest import mock
 
 import pytest
 
-from app.config.routes import PLAIN, ROUTES
+from app.config.execution import PLAIN, ROUTES
 from tests.training.cases import RECOMPUTED, Bench, assert_close_in_bf16, assert_matches_stock
+from tests.training.kernel_rank import with_fault
 
 pytest.importorskip("liger_kernel")
 
@@ -73,25 +73,23 @@ TWO_RANKS += ["norm=liger/halves", "optimizer=fused/halves"]
 OTHERS_ON_TWO_RANKS = ["norm=liger/halves/given", "model/crashes"]
 
 
+def is_interpreted(name):
+    return bool(re.search("liger|triton", name))
+
+
+def on_one_rank(names):
+    """The interpreter's ranks cannot fork from the server, and take ten seconds to start."""
+    return [pytest.param("one", name, marks=[pytest.mark.long] if is_interpreted(name) else []) for name in names]
+
+
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     """Return a function from a layout and a case's name to its bench and each rank's outcome."""
 
-    @functools.cache
-    def bench(layout, is_faulty):
-        cases = (
-            RIGHT
-            if not is_faulty
-            else FAULTY
-            if layout == "one"
-            else {name: FAULTY[name] for name in TWO_RANKS + OTHERS_ON_TWO_RANKS}
-        )
-        cases = {name: case for name, case in cases.items() if name != "model/crashes" or "fsdp" not in layout}
-        return Bench(tmp_path_factory.mktemp(layout), "fp32", "cpu", cases, rank="kernel_rank")
+    own = Bench(tmp_path_factory.mktemp("proving"), "fp32", "cpu", RIGHT | FAULTY, with_fault)
 
     def of(layout, name):
-        own = bench(layout, name in FAULTY)
-        with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+        with mock.patch.dict(os.environ, {"TRITON_INTERPRET": "1"} if is_interpreted(name) else {}):
             return own, own.results(layout, name)
 
     return of
@@ -120,9 +118,10 @@ def test_right_routes_pass_their_proofs_and_give_the_stock_gradient(results, nam
 
 @pytest.mark.parametrize(
     ("layout", "name"),
-    [("one", f"{routes}/{fault}") for routes in REPLACED for fault in FAULTS]
+    on_one_rank(f"{routes}/{fault}" for routes in REPLACED for fault in FAULTS)
     + [pytest.param(layout, name, marks=pytest.mark.long) for layout in ("dp2", "dp2-fsdp") for name in TWO_RANKS],
 )
+@pytest.mark.quick_every(7)
 def test_a_faulty_route_gives_way_on_every_rank_and_the_step_is_right(results, layout, name):
     bench, outcomes = results(layout, name)
     assert not isinstance(outcomes[0], str), outcomes[0]
@@ -140,9 +139,9 @@ def test_a_faulty_route_gives_way_on_every_rank_and_the_step_is_right(results, l
 
 
 @pytest.mark.parametrize(
-    ("layout", "name"),
-    [("one", name) for name in REFUSED] + [pytest.param("dp2", "norm=liger/halves/given", marks=pytest.mark.long)],
+    ("layout", "name"), [*on_one_rank(REFUSED), pytest.param("dp2", "norm=liger/halves/given", marks=pytest.mark.long)]
 )
+@pytest.mark.quick_every(3)
 def test_a_route_that_was_asked_for_is_refused_and_not_replaced(results, layout, name):
     for outcome in results(layout, name)[1]:
         assert isinstance(outcome, str) and re.search(REFUSED[name][1], outcome), outcome

@@ -1,4 +1,4 @@
-"""Which of a step's samples share a micro-batch, and where their tokens lie in it. A collator is one module."""
+"""A collator decides which of a step's samples share a micro-batch, and where their tokens lie. Each is one module."""
 
 from app import plugins
 from app.batching.collators.base import Collator
@@ -15,7 +15,7 @@ _BUILT_IN: tuple[type[Collator], ...] = (Bshd, Thd, Packed)
 
 
 def build_collator(config: CollatorConfig, dp: int, cp: int, costs: Costs) -> Collator:
-    """That of `collator._target_` if it is set, and otherwise of `collator.layout`."""
+    """Build the collator that `collator._target_` names, or else the built-in one for `collator.layout`."""
     built_in = next(kind for kind in _BUILT_IN if kind.layout is config.layout)
     kind = built_in if config._target_ is None else plugins.load(config._target_, "collator._target_")
     if not (isinstance(kind, type) and issubclass(kind, Collator)):

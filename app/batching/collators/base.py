@@ -1,4 +1,4 @@
-"""What a collator does. It never changes a step's samples, so it cannot change the step's loss."""
+"""Every collator implements this interface. It never changes a step's samples, so it cannot change the step's loss."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -9,20 +9,21 @@ import numpy as np
 
 from app.batching.balance import deal
 from app.batching.costs import Costs
-from app.batching.prefix_tree import Ints, PrefixOrder
+from app.batching.prefix_tree import Ints, PrefixOrder, image_sizes
 from app.batching.sampler import Step
 from app.config import CollatorConfig, Layout
+from app.data.corpus import Corpus
 
 MicroBatches = Sequence[Sequence[int]]
-"""The samples of each micro-batch, by their indices in the corpus."""
+"""Each micro-batch is a list of its samples' indices in the corpus."""
 
 
 @dataclass(frozen=True)
 class Assignment:
     ranks: Sequence[MicroBatches]
-    """For each data-parallel rank."""
+    """Each entry holds the micro-batches of one data-parallel rank."""
     share_prefixes: bool
-    """Whether a sample leaves out the prefix that it has in common with the one before it."""
+    """If true, a sample leaves out the prefix that it has in common with the sample before it."""
 
 
 @dataclass(frozen=True)
@@ -42,29 +43,38 @@ class Collator(ABC):
 
     @abstractmethod
     def slots(self, lengths: Ints) -> list[int]:
-        """The tokens, padding included, that a micro-batch gives to samples of these lengths.
+        """Return the size of the slot, padding included, that a micro-batch gives to each sample of these lengths.
 
-        Any further slot is all padding. With no samples there must be one, for a rank that only keeps in step.
+        Any further slot is all padding. With no samples there must be one, for the dummy batch of an idle rank.
         """
 
     def padded_length(self, length: int) -> int:
-        """The least budget that holds a sample of this length."""
+        """Return the least budget that holds a sample of this length."""
         return length
 
     def prefix_order(self, step: Step, share_prefixes: bool) -> PrefixOrder:
-        """The step's units, sorted so that those with a common prefix are neighbours if they are to share it."""
+        """Return the step's units. With `share_prefixes`, units that have a common prefix are sorted side by side."""
         corpus, ids = step.corpus, step.units
         if not share_prefixes:
             members = np.array(step.samples).reshape(len(ids), -1)
-            return PrefixOrder.unshared(
-                members[:, 0], corpus.lengths[members].sum(1), corpus.supervised[members].sum(1)
-            )
-        if corpus.paired:
-            return PrefixOrder.of_pairs(ids, [(corpus.sample(at), corpus.sample(at + 1)) for at in ids])
+            lengths, supervised = corpus.lengths[members].sum(1), corpus.supervised[members].sum(1)
+            return PrefixOrder.unshared(members[:, 0], lengths, supervised, _image_values(corpus, ids))
+        if (size := corpus.group_size) > 1:
+            return PrefixOrder.of_groups(ids, [[corpus.sample(at + side) for side in range(size)] for at in ids])
         return PrefixOrder.of_samples(ids, [corpus.sample(at) for at in ids])
 
     def deal(self, step: Step, micro_batches: MicroBatches) -> Sequence[MicroBatches]:
         """Spread finished micro-batches over the ranks, by their estimated cost."""
-        lengths = step.corpus.lengths
-        weights = [float(self.costs.of_tokens(0, lengths[list(members)]).sum()) for members in micro_batches]
-        return deal(micro_batches, weights, self.dp)
+        corpus, costs = step.corpus, self.costs
+
+        def cost(members: Sequence[int]) -> float:
+            images = costs.per_image_value * _image_values(corpus, members)
+            return float((costs.of_tokens(0, corpus.lengths[list(members)]) + images).sum())
+
+        return deal(micro_batches, list(map(cost, micro_batches)), self.dp)
+
+
+def _image_values(corpus: Corpus, samples: Sequence[int]) -> Ints:
+    if not corpus.has_images:
+        return np.zeros(len(samples), dtype=np.int64)
+    return image_sizes([corpus.sample(index) for index in samples])[0]

@@ -1,4 +1,4 @@
-"""`collator=bshd`: a padded row for each sample, as transformers' own models take them."""
+"""`collator=bshd` gives each sample a padded row, as transformers' own models expect."""
 
 import math
 from collections.abc import Sequence

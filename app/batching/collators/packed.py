@@ -1,4 +1,4 @@
-"""`collator=packed`: flat rows of exactly `max_tokens`, each holding several isolated samples."""
+"""`collator=packed` makes flat rows of exactly `max_tokens`, each holding several isolated samples."""
 
 from app.batching.balance import fitting_groups, joined_rows
 from app.batching.collators.base import Assignment, Collator, MicroBatches
@@ -13,11 +13,11 @@ class Packed(Collator):
 
     def assign(self, step: Step) -> Assignment:
         share = self.config.share_prefixes
-        if step.corpus.paired:  # a pair may fit a row only with its prompt shared
+        if step.corpus.group_size > 1:  # a group may fit a row only with its prompt shared
             return Assignment(self.deal(step, self._rows(step, share)), share)
         packed_ahead = step.row_tokens == self.config.budget
         rows: MicroBatches = step.rows if packed_ahead else self._rows(step, share_prefixes=False)
-        # Rows have one length, so sharing pays only if it saves one.
+        # All rows have the same length, so prefix sharing pays only if it saves a whole row.
         if share and len(fewer := self._rows(step, share_prefixes=True)) < len(rows):
             return Assignment(self.deal(step, fewer), share_prefixes=True)
         return Assignment(self.deal(step, rows), share_prefixes=False)

@@ -1,4 +1,4 @@
-"""`collator=thd`: one flat row of samples, end to end, with no padding."""
+"""`collator=thd` lays samples end to end in one flat row, with no padding."""
 
 import math
 
@@ -32,7 +32,7 @@ class Thd(Collator):
 
 
 def even_rows(ordered: PrefixOrder, budget: int, at_least: int = 0) -> list[list[int]]:
-    """Few rows, about equally long, within the budget. A sample over it gets a row of its own."""
+    """Split the samples into few rows of similar length, within the budget. A longer sample gets a row of its own."""
     if ordered.tokens <= budget and at_least <= 1:
         return [ordered.ids.tolist()] if len(ordered) else []
     groups = fitting_groups(ordered, budget)

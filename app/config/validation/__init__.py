@@ -1,1 +1,1 @@
-"""Checks of a config, which import nothing slow. Each refusal names an override that fixes it."""
+"""This package checks a config, and imports nothing slow. Each refusal names an override that fixes it."""

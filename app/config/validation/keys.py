@@ -1,4 +1,4 @@
-"""Checks of single keys."""
+"""These helpers check single keys of a config section."""
 
 import math
 from operator import attrgetter
@@ -20,5 +20,5 @@ def check_options(section: Any, group: str) -> None:
 
 
 def first_changed(section: object, *keys: str) -> str | None:
-    """The first of these keys that is not at its default."""
+    """Return the first of these keys that is not at its default."""
     return next((key for key in keys if attrgetter(key)(section) != attrgetter(key)(type(section)())), None)

@@ -1,14 +1,14 @@
-"""Cross-checks of a whole config."""
+"""This module cross-checks the settings of a whole config."""
 
 import math
+from dataclasses import replace
 
 from app.arithmetic import round_up
-from app.config.routes import ROUTES
+from app.config.execution import ROUTES
+from app.config.schedule import EPOCH, Interval, epoch_count
 from app.config.schema import (
     CONFIG_VERSION,
-    CollatorConfig,
     Config,
-    DatasetKind,
     Head,
     Layout,
     Logger,
@@ -25,47 +25,19 @@ from app.config.validation.evaluation import validate_evaluation, validate_expor
 from app.config.validation.keys import check_least, check_options, first_changed
 from app.messages import UserError
 
+# Each key is listed under the least value that it takes.
 _LEAST = {
-    "collator.max_tokens": 1,
-    "collator.pad_to_length": 2,
-    "collator.pad_to_multiple": 1,
-    "parallel.dp": 1,
-    "parallel.cp": 1,
-    "parallel.ep": 1,
-    "parallel.machines": 1,
-    "parallel.machine_rank": 0,
-    "parallel.timeout": 1,
-    "lora.rank": 1,
-    "objective.balance_weight": 0,
-    "objective.sft_weight": 0,
-    "objective.span_length": 2,
-    "train.bucket_records": 1,
-    "train.batch_multiple": 1,
-    "checkpoint.every": 1,
-    "checkpoint.keep": 1,
-    "optimizer.lr": 0,
-    "optimizer.weight_decay": 0,
-    "optimizer.warmup_steps": 0,
-    "train.batch_size": 1,
-    "train.batch_tokens": 2,
-    "train.row_tokens": 2,
-    "train.epochs": 1,
-    "train.max_steps": 1,
-    "train.seed": 0,
-    "train.eval_every": 1,
-    "train.show_answers": 0,
-    "train.recompute_layers": 1,
-    "preview.samples": 0,
-    "preview.record": 0,
+    0: """parallel.machine_rank objective.balance_weight optimizer.lr optimizer.weight_decay optimizer.warmup_steps
+        train.seed train.show_answers train.price_per_gpu_hour preview.samples preview.record""",
+    1: """collator.max_tokens collator.pad_to_multiple parallel.dp parallel.cp parallel.ep parallel.machines
+        parallel.timeout lora.rank checkpoint.keep train.bucket_records train.batch_multiple
+        train.batch_size train.max_steps train.recompute_layers""",
+    2: "collator.pad_to_length train.batch_tokens train.row_tokens",
 }
 _LOGGERS_OF_KEY = {
     **dict.fromkeys(("project", "group", "run_name"), (Logger.wandb, Logger.mlflow)),
     **dict.fromkeys(("entity", "mode"), (Logger.wandb,)),
     "uri": (Logger.mlflow,),
-}
-_KEYS_OF_OBJECTIVE = {
-    Objective.dpo: ("beta", "label_smoothing", "sft_weight"),
-    Objective.semi_causal: ("span_length", "span_share"),
 }
 
 
@@ -75,20 +47,22 @@ def validate(config: Config) -> None:
             f"This config has version {config.version}, and this Spanloom reads version {CONFIG_VERSION}. "
             "Upgrade Spanloom."
         )
-    check_least(config, _LEAST, "")
+    check_least(config, {key: least for least, keys in _LEAST.items() for key in keys.split()}, "")
+    _check_run_length(config)
     validate_dataset(config.dataset)
     sources = DataSources.of(config.dataset)  # checks each source of a blend
-    for group in ("collator", "objective", "optimizer"):
+    for group in ("collator", "optimizer"):
         check_options(getattr(config, group), group)
     _check_batching(config)
     _check_optimizer(config)
     _check_parallel(config.parallel)
     _check_lora(config)
-    _check_objective(config)
+    if config.objective._target_ is not None and config.objective.name is not Objective.sft:
+        raise UserError(f"objective._target_ and objective={config.objective.name} are both set. Remove one.")
     _check_dynamic_batches(config)
     _check_logger(config.logger)
     _check_routes(config)
-    validate_evaluation(config.evaluation)
+    validate_evaluation(config.evaluation, config.generation.reward)
     validate_export(config.export)
     if config.train.eval_every and not sources.held_out:
         raise UserError(
@@ -111,20 +85,21 @@ def validate(config: Config) -> None:
 
 
 def validate_training(config: Config) -> None:
-    """What a preview does not need: an objective that suits the records, and an end."""
-    dataset = config.dataset
-    validate_monitoring(config, held_out=bool(DataSources.of(dataset).held_out))
-    if config.objective._target_ is None:  # the user's own is checked once it is imported
-        require_matching_records(DataSources.of(dataset).paired, takes_pairs=config.objective.name is Objective.dpo)
-    if dataset.streaming and config.train.max_steps is None:
+    """Make the checks that a preview does not need: the run must have an end, and the metric that it monitors."""
+    validate_monitoring(config, held_out=bool(DataSources.of(config.dataset).held_out))
+    if config.dataset.streaming and config.train.max_steps is None:
         raise UserError("A streamed data set has no known length. Set train.max_steps.")
 
 
-def require_matching_records(paired: bool, takes_pairs: bool) -> None:
-    if paired and not takes_pairs:
-        raise UserError("Preference pairs need a preference objective. Add objective=dpo.")
-    if takes_pairs and not paired:
-        raise UserError("This objective trains on preference pairs. Add dataset=preference.")
+def _check_run_length(config: Config) -> None:
+    epoch_count(config.train.epochs)
+    for key, value in (("train.eval_every", config.train.eval_every), ("checkpoint.every", config.checkpoint.every)):
+        Interval.of(value, key)
+        if value == EPOCH and config.dataset.streaming:
+            raise UserError(
+                f"{key} is {EPOCH}, and a stream's steps do not end with its epochs. Set it to a number of steps such "
+                "as 100, or to a share of the run such as 0.25."
+            )
 
 
 def _check_routes(config: Config) -> None:
@@ -136,7 +111,7 @@ def _check_routes(config: Config) -> None:
 
 
 def _check_batching(config: Config) -> None:
-    collator, train, longest = config.collator, config.train, config.dataset.max_length
+    collator, train, longest = config.collator, config.train, config.dataset.max_length or 2
     if train.batch_size is not None and train.batch_tokens is not None:
         raise UserError(
             "train.batch_size and train.batch_tokens are both set. "
@@ -144,10 +119,9 @@ def _check_batching(config: Config) -> None:
         )
     if collator.layout is Layout.bshd and collator.share_prefixes:
         raise UserError("collator=bshd cannot share prefixes. Add collator.share_prefixes=false, or collator=thd.")
-    if collator.layout is not Layout.bshd:
-        for key in ("padding_side", "pad_to_length", "pad_to_multiple"):
-            if getattr(collator, key) != getattr(CollatorConfig, key):
-                raise UserError(f"collator.{key} does not apply to {collator.layout}. Add collator=bshd.")
+    padding_key = first_changed(collator, "padding_side", "pad_to_length", "pad_to_multiple")
+    if padding_key and collator.layout is not Layout.bshd:
+        raise UserError(f"collator.{padding_key} does not apply to {collator.layout}. Add collator=bshd.")
     if collator.pad_to_length is not None and collator.pad_to_length % collator.pad_to_multiple:
         raise UserError(
             "collator.pad_to_length is not a multiple of collator.pad_to_multiple. Add collator.pad_to_multiple=1."
@@ -179,7 +153,7 @@ def _check_batching(config: Config) -> None:
 
 
 def _check_dynamic_batches(config: Config) -> None:
-    train, longest = config.train, config.dataset.max_length
+    train, longest = config.train, config.dataset.max_length or 2
     if train.bucket_records is None:
         if train.batch_multiple > 1:
             raise UserError("train.batch_multiple needs length bucketing. Add train.bucket_records=4096.")
@@ -212,13 +186,20 @@ def _check_optimizer(config: Config) -> None:
         raise UserError("optimizer.max_grad_norm must be positive. To turn clipping off, set it to null.")
     if optimizer.schedule is Schedule.constant and optimizer.min_lr_ratio:
         raise UserError("A constant learning rate does not decay. Add optimizer.min_lr_ratio=0.")
+    if not 0 < optimizer.decay_ratio <= 1:
+        raise UserError(f"optimizer.decay_ratio is {optimizer.decay_ratio}. Set it above 0, and to 1 at most.")
+    if optimizer.schedule is not Schedule.wsd and first_changed(optimizer, "decay_ratio"):
+        raise UserError(
+            f"optimizer.decay_ratio does not apply to the {optimizer.schedule} schedule. Add optimizer.schedule=wsd, "
+            "or remove it."
+        )
 
 
 def _check_logger(logger: LoggerConfig) -> None:
-    for key, takers in _LOGGERS_OF_KEY.items():
-        if logger.name not in takers and first_changed(logger, key):
+    for key, loggers in _LOGGERS_OF_KEY.items():
+        if logger.name not in loggers and first_changed(logger, key):
             raise UserError(
-                f"logger.{key} does not apply to logger={logger.name}. Add logger={takers[0]}, or remove it."
+                f"logger.{key} does not apply to logger={logger.name}. Add logger={loggers[0]}, or remove it."
             )
 
 
@@ -237,11 +218,11 @@ def _check_parallel(parallel: ParallelConfig) -> None:
 def _check_lora(config: Config) -> None:
     lora = config.lora
     usual = LoraConfig(merge=lora.merge) if config.export.run else LoraConfig()  # a run has its own rank
-    if lora.rank is None and lora != usual:
+    if lora.rank is None and replace(lora, dropout=lora.dropout or None) != usual:
         raise UserError("The lora.* settings need a rank. Add lora.rank=16, or remove them.")
     if lora.alpha is not None and not 0 < lora.alpha < math.inf:
         raise UserError(f"lora.alpha is {lora.alpha}. Set it to a positive number.")
-    if not 0 <= lora.dropout < 1:
+    if not 0 <= (lora.dropout or 0) < 1:
         raise UserError(f"lora.dropout is {lora.dropout}. Set it to 0 or more, and below 1.")
     if lora.targets == []:
         raise UserError("lora.targets is empty. For every linear layer, add lora.targets=null.")
@@ -253,23 +234,3 @@ def _check_lora(config: Config) -> None:
         raise UserError("Quantized weights cannot be trained, so model.quantize needs an adapter. Add lora.rank=16.")
     if lora.rank is not None and config.model.freeze:
         raise UserError("model.freeze is for full fine-tuning. Under LoRA, lora.targets chooses the layers that train.")
-
-
-def _check_objective(config: Config) -> None:
-    objective, dataset = config.objective, config.dataset
-    if objective._target_ is not None and objective.name is not Objective.sft:
-        raise UserError(f"objective._target_ and objective={objective.name} are both set. Remove one.")
-    for name, keys in _KEYS_OF_OBJECTIVE.items():
-        if objective._target_ is None and objective.name is not name and (key := first_changed(objective, *keys)):
-            raise UserError(f"objective.{key} does not apply to {objective.name}. Add objective={name}, or remove it.")
-    if not 0 < objective.beta < math.inf:
-        raise UserError(f"objective.beta is {objective.beta}. Set it to a positive number.")
-    if not 0 <= objective.label_smoothing < 0.5:
-        raise UserError(f"objective.label_smoothing is {objective.label_smoothing}. Set it from 0 to below 0.5.")
-    if not 0 < objective.span_share < 1:
-        raise UserError(f"objective.span_share is {objective.span_share}. Set it between 0 and 1.")
-    if objective.name is Objective.prefix_lm:
-        if dataset.kind is DatasetKind.text or dataset.plain_text or dataset.token_type is not None:
-            raise UserError("prefix_lm needs a prompt, and plain text has none. Add objective=semi_causal.")
-        if dataset.train_on.prompts:
-            raise UserError("prefix_lm cannot train on its bidirectional prompt. Add dataset.train_on.prompts=false.")

@@ -1,1 +1,1 @@
-"""Loss masks for conversations, derived from the model's own chat template."""
+"""This package derives the loss masks of conversations from the model's own chat template."""

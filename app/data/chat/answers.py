@@ -1,4 +1,4 @@
-"""The text that a model should generate for one assistant message, after its generation prompt."""
+"""Work out the text that a model should generate for one assistant message, after its generation prompt."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from app.data.record import BadRecord, Message
 @dataclass(frozen=True)
 class Answer:
     text: str
-    """Through the stop token."""
+    """The text includes the stop token."""
     stop: str | None
 
 
@@ -21,7 +21,7 @@ class AnswerWriter:
     render: Renderer
     traits: TemplateTraits
     markers: tuple[str, str]
-    """Of reasoning."""
+    """These two markers open and close a reasoning block."""
 
     @property
     def empty_reasoning(self) -> Finding:
@@ -31,7 +31,7 @@ class AnswerWriter:
         return DataIssue.EMPTY_REASONING.about(fix)
 
     def write(self, history: Sequence[Message], message: Message, prompt: str, issues: Issues) -> Answer | None:
-        """None if the answer cannot be trained. `prompt` is the rendering of `history`."""
+        """Return the answer that follows `prompt`, the rendering of `history`, or None if it cannot be trained."""
         if message.tool_calls and not self.traits.keeps_calls:
             issues[DataIssue.LOST_CALLS] += 1
             if not message.content.strip():
@@ -55,15 +55,14 @@ class AnswerWriter:
             if message.tool_calls and plain.content.strip() not in answer.text:
                 issues[DataIssue.LOST_TEXT] += self._loses(context, plain, replace(plain, content=""))
             if len(message.tool_calls) > 1:
-                issues[DataIssue.LOST_CALLS] += self._loses(
-                    context, plain, replace(plain, tool_calls=plain.tool_calls[:1])
-                )
+                first_call_only = replace(plain, tool_calls=plain.tool_calls[:1])
+                issues[DataIssue.LOST_CALLS] += self._loses(context, plain, first_call_only)
             return answer
         issues[DataIssue.UNRECONCILED] += 1
         return None
 
     def split_reasoning(self, message: Message) -> tuple[str, Message]:
-        """A message's reasoning, from its field or from a block that opens its content, and the rest."""
+        """Return the reasoning, from its field or a block that opens the content, and the message without it."""
         opening, closing = self.markers
         block, closed, rest = message.content.lstrip().partition(closing)
         if closed and not message.reasoning and (block.startswith(opening) or opening not in block):
@@ -71,7 +70,7 @@ class AnswerWriter:
         return message.reasoning.strip(), replace(message, reasoning="") if message.reasoning else message
 
     def _contexts(self, history: Sequence[Message], prompt: str) -> Iterator[tuple[Sequence[Message], str]]:
-        """The true context, then plainer ones, for a template that rewrites the history under a new answer."""
+        """Yield the true history and prompt, then simpler pairs, in case a new answer changes how history renders."""
         yield history, prompt
         spoken = [self.split_reasoning(m)[1] if m.role == "assistant" else m for m in history if m.role != "system"]
         for context in (spoken, [FIRST_QUESTION]):
@@ -84,11 +83,11 @@ class AnswerWriter:
     def _turn(
         self, context: Sequence[Message], prompt: str, message: Message, reasoning: str, plain: Message
     ) -> tuple[str | None, bool]:
-        """What follows the prompt to the end of the rendering, and whether it had to be joined on."""
+        """Return the rendered turn that follows the prompt, and whether it had to be pieced together."""
         turn = self._after(prompt, context, message)
         if turn is not None and not (reasoning and self._spoils_reasoning(prompt, turn, message, reasoning)):
             return turn, False
-        # The template's own spelling of a reasoning block, with this reasoning or none in it.
+        # Render a placeholder to get the template's own reasoning block, then put in the real reasoning, if any.
         if self.render.style.inline_reasoning is None:
             turn = self._after(prompt, context, replace(plain, reasoning=THOUGHT))
             if turn is not None and THOUGHT in turn and (reasoning or turn.lstrip().startswith(THOUGHT)):
@@ -97,12 +96,12 @@ class AnswerWriter:
         return None if turn is None else self._with_reasoning(prompt, turn, reasoning), True
 
     def _after(self, start: str, context: Sequence[Message], message: Message) -> str | None:
-        """The rest of the rendering, if it begins with `start`."""
+        """Render `message` after `context` and return what follows `start`, or None if `start` is no prefix."""
         text = self.render([*context, message])
         return text[len(start) :] if text.startswith(start) else None
 
     def _spoils_reasoning(self, prompt: str, turn: str, message: Message, reasoning: str) -> bool:
-        """A template may add a second block, or drop the reasoning from one that it writes."""
+        """Tell whether the template added a second reasoning block, or wrote a block without the reasoning."""
         (opening, closing), opens = self.markers, self._opens_reasoning(prompt)
         written = turn.count(closing) + prompt.rstrip().endswith(closing)
         given = max(message.content.count(closing) + bool(message.reasoning), 1)
@@ -110,7 +109,7 @@ class AnswerWriter:
         return doubled or (reasoning not in turn and (opens or closing in turn))
 
     def _plain_turn(self, context: Sequence[Message], prompt: str, plain: Message) -> str | None:
-        """The turn without reasoning, after as much of the generation prompt as a finished turn begins with."""
+        """Return the turn without reasoning, after the part of the prompt that a finished turn also begins with."""
         turn, divergence = self._after(prompt, context, plain), self.traits.last_turn
         if turn is None and divergence.opener and prompt.endswith(divergence.opener):
             turn = self._after(prompt.removesuffix(divergence.opener), context, plain)
@@ -120,10 +119,11 @@ class AnswerWriter:
         return turn
 
     def _with_reasoning(self, prompt: str, turn: str, reasoning: str) -> str:
-        """In the block that the prompt opens, or in an empty one that the turn begins with."""
+        """Insert the reasoning into the block that the prompt opens, or into an empty block that begins the turn."""
         opening, closing = self.markers
         if self._opens_reasoning(prompt):
-            body = turn.partition(closing)[2] if closing in turn else turn
+            has_block = turn.lstrip().startswith((opening, closing)) and closing in turn  # a call may spell it too
+            body = turn.partition(closing)[2] if has_block else turn
             return f"{reasoning}\n{closing}\n\n{body.lstrip()}"
         return turn.replace(opening, opening + reasoning, 1) if turn.lstrip().startswith(opening + closing) else turn
 
@@ -142,6 +142,6 @@ class AnswerWriter:
             return Answer(turn + ending.missing, ending.stop)
         return None
 
-    def _loses(self, context: Sequence[Message], message: Message, less: Message) -> bool:
-        """Whether the template writes a message as it would with a part taken away."""
-        return self.render([*context, message]) == self.render([*context, less])
+    def _loses(self, context: Sequence[Message], message: Message, reduced: Message) -> bool:
+        """Tell whether the template renders `message` exactly as `reduced`, a copy with one part removed."""
+        return self.render([*context, message]) == self.render([*context, reduced])

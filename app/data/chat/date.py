@@ -1,19 +1,18 @@
-"""One date for a whole run, for the chat templates that write today's."""
+"""Fix one date for a whole run, for chat templates that write today's date."""
 
 import hashlib
 import json
 from contextlib import suppress
 from datetime import date
 
-from app.atomic import published_file
-from app.config.sources import DataSources
-from app.data.cache import cache_folder
+from app.config.sources import DataSources, cache_folder
 from app.data.chat.template import CLOCK_CALL, with_date
+from app.files import published_file
 from app.messages import say, warn
 
 
 def template_date(sources: DataSources, template: str) -> str | None:
-    """None if the template writes no date."""
+    """Return the ISO date that the template is given in this run, or None if the template writes no date."""
     given = sources.common.template_date
     if not CLOCK_CALL.search(template):
         if given is not None:
@@ -31,7 +30,7 @@ def template_date(sources: DataSources, template: str) -> str | None:
 
 
 def _first_prepared(sources: DataSources, template: str, today: str) -> str:
-    """The day on which this data was first tokenized here, so that its token store is still good on the next."""
+    """Return the day on which this data was first tokenized here, so that its token store stays valid on later days."""
     key = hashlib.sha256(json.dumps([template, [source.config.path for source in sources.train]]).encode())
     note = cache_folder(sources.common.cache_dir) / f"date-v1-{key.hexdigest()[:32]}.txt"
     with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Where the parts of a conversation lie in its rendering, found by rendering it again with a part changed."""
+"""Locate the parts of a conversation in its rendering, by rendering it again with one part changed."""
 
 import os
 import re
@@ -14,8 +14,8 @@ from app.data.tokenize.encoder import BREAK, Span
 from app.data.tokenize.spans import blocks, changed, closed_blocks
 from app.data.tokenize.train_on import AnswerParts, Supervision
 
-# Takes the place of a message's text. No record holds these characters, so no edge of it matches by chance.
-_STAND_IN = f"{BREAK}{BREAK}"
+# This replaces a message's text. No record holds these characters, so no edge of it matches by chance.
+_PLACEHOLDER = f"{BREAK}{BREAK}"
 _LOST = {
     "system": DataIssue.LOST_SYSTEM,
     "developer": DataIssue.LOST_SYSTEM,
@@ -44,19 +44,19 @@ class Masker:
         if not train_on.reasoning and reasoning and reasoning in text and markers.reasoning[1] not in text:
             parts = replace(parts, reasoning=[(0, self._reasoning_end(text, reasoning, text_of(plain)))])
         if not train_on.tool_calls and message.tool_calls and self.writer.traits.keeps_calls:
-            without_calls = text_of(replace(message, tool_calls=(), content=message.content or _STAND_IN))
+            without_calls = text_of(replace(message, tool_calls=(), content=message.content or _PLACEHOLDER))
             parts = replace(parts, calls=[self._calls(text, without_calls, plain.content.strip())])
         return self.supervision.hidden_in_answer(text, stop, parts)
 
     def _calls(self, text: str, without_calls: str, spoken: str) -> Span:
-        """To the answer's end, since a call may close as a text does, or to the `spoken` text if that follows."""
+        """Return the calls' span, up to any later `spoken` text, else to the end, as calls may close like text."""
         marked = blocks(text, self.supervision.markers.tool_call)
         start = min([shared_prefix(text, without_calls, self.controls), *(start for start, _ in marked)])
         text_follows = spoken and spoken not in text[:start] and spoken in text
         return start, text.rindex(spoken) if text_follows else len(text)
 
     def _reasoning_end(self, text: str, reasoning: str, without: str) -> int:
-        """Past the reasoning, the token that closes it, and whatever else is there only because of it."""
+        """Return where the reasoning ends, past its closing token and any other text written only because of it."""
         end = text.index(reasoning) + len(reasoning)
         closer = self.controls.match(text, len(text) - len(text[end:].lstrip()))
         common_ending = os.path.commonprefix([text[::-1], without[::-1]])
@@ -65,10 +65,10 @@ class Masker:
     def in_prompt(
         self, history: Sequence[Message], new: Sequence[int], prompt: str, start: int | None
     ) -> tuple[list[Span], list[Span]]:
-        """What `train_on.prompts` supervises of the `new` messages, and the inline tool results within that.
+        """Return the spans of the `new` messages that `train_on.prompts` trains, and the inline results to exclude.
 
-        `start` is where those messages begin, if that is known. Beside tool results or skipped messages only
-        the others' own text is supervised, since nothing says whose the template's text between them is.
+        `start` is where those messages begin, if that is known. If they include tool results or skipped messages,
+        only the other messages' own text is trained, since the template's text between them has no known owner.
         """
         if not self.supervision.train_on.prompts:
             return [], []
@@ -76,15 +76,15 @@ class Masker:
         wanted = [at for at in new if history[at].role not in ("assistant", "tool") and history[at].trained]
         if start is not None and len(wanted) == len(new):
             return [(start, len(prompt))], results
-        variants = (self._prompt_with(history, at, replace(history[at], content=_STAND_IN)) for at in wanted)
+        variants = (self._prompt_with(history, at, replace(history[at], content=_PLACEHOLDER)) for at in wanted)
         return [changed(prompt, variant) for variant in variants], results
 
     def prompt_weights(self, history: Sequence[Message], new: Sequence[int], prompt: str) -> dict[Span, float]:
-        """Under `train_on.prompts`, the text of each `new` message of a prompt that has a weight."""
+        """Under `train_on.prompts`, map the span of each `new` prompt message whose weight is not 1 to that weight."""
         if not self.supervision.train_on.prompts:
             return {}
         return {
-            changed(prompt, self._prompt_with(history, at, replace(message, content=_STAND_IN))): message.weight
+            changed(prompt, self._prompt_with(history, at, replace(message, content=_PLACEHOLDER))): message.weight
             for at in new
             if (message := history[at]).weight != 1 and message.role != "assistant"
         }
@@ -92,7 +92,7 @@ class Masker:
     def earlier_answer(
         self, history: Sequence[Message], at: int, prompt: str, issues: Issues
     ) -> tuple[int, Answer] | None:
-        """For `dataset.rendering=single`: where a prompt holds an earlier answer, and its text there."""
+        """Return the start and the text of an earlier answer within `prompt`, for `dataset.rendering=single`."""
         traits, message = self.writer.traits, history[at]
         if message.tool_calls and not traits.keeps_calls:
             issues[DataIssue.LOST_CALLS] += 1
@@ -102,10 +102,10 @@ class Masker:
         if start is None:
             issues[DataIssue.UNRECONCILED] += 1
             return None
-        # Nothing of the next message, least of all a tool's result, may be taken for this one's.
+        # Nothing of the next message, least of all a tool's result, may be taken for part of this answer.
         limit = len(prompt)
         if at + 1 < len(history):
-            variant = self._prompt_with(history, at + 1, replace(history[at + 1], content=_STAND_IN))
+            variant = self._prompt_with(history, at + 1, replace(history[at + 1], content=_PLACEHOLDER))
             limit = changed(prompt, variant)[0]
         reasoning, plain = self.writer.split_reasoning(message)
         last_words = message.tool_calls[-1].name if message.tool_calls and traits.keeps_calls else plain.content.strip()
@@ -129,21 +129,21 @@ class Masker:
         own_prompt = self.writer.render(history[:at], prompt=True)
         if prompt.startswith(own_prompt):
             return len(own_prompt)
-        # The second is for a template that leaves out the text beside a call.
-        for stand_in in (replace(history[at], content=_STAND_IN, reasoning=""), Message("assistant", _STAND_IN)):
-            before, found, _ = self._prompt_with(history, at, stand_in).partition(_STAND_IN)
+        # The second dummy message is for a template that leaves out the text beside a call.
+        for dummy in (replace(history[at], content=_PLACEHOLDER, reasoning=""), Message("assistant", _PLACEHOLDER)):
+            before, found, _ = self._prompt_with(history, at, dummy).partition(_PLACEHOLDER)
             if found:
                 return shared_prefix(prompt, before.removesuffix(self.writer.traits.earlier_turn.lead), self.controls)
         return None
 
     def count_lost_messages(self, history: Sequence[Message], first_new: int, prompt: str, issues: Issues) -> None:
-        """Of the opening message and the new ones, those whose text makes no difference to the prompt."""
+        """Report the first message or a new message as lost if its text makes no difference to the prompt."""
         for at in {0, *range(first_new, len(history))}:
             message = history[at]
             issue = _LOST.get(message.role)
             if issue is None or issues[issue] or message.content.strip() in prompt:
                 continue
-            issues[issue] += self._prompt_with(history, at, replace(message, content=_STAND_IN)) == prompt
+            issues[issue] += self._prompt_with(history, at, replace(message, content=_PLACEHOLDER)) == prompt
 
     def _prompt_with(self, history: Sequence[Message], at: int, message: Message) -> str:
         return self.writer.render([*history[:at], message, *history[at + 1 :]], prompt=True)

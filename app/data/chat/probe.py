@@ -1,4 +1,4 @@
-"""What a chat template does, found by rendering small made-up conversations through it.
+"""Find out what a chat template does, by rendering small made-up conversations through it.
 
 Each message's text is a unique word, so whatever lies between two of the words was written by the template. With Q and
 A for the words, a ChatML template gives:
@@ -20,7 +20,7 @@ from dataclasses import dataclass, replace
 from app.data.chat.template import NO_TEXT, MessageStyle, Renderer
 from app.data.record import BadRecord, Message, ToolCall
 
-# Words that no template holds and none alters.
+# No template contains or alters these words.
 QUESTION, ANSWER, THOUGHT, FOLLOW_UP = "Zq1zq", "Zq2zq", "Zq3zq", "Zq4zq"
 _VALUE, _RESULT, _PURPOSE = "Zq5zq", "Zq6zq", "Zq7zq"
 
@@ -36,43 +36,43 @@ _TOOL = {"type": "function", "function": {"name": "probe", "description": _PURPO
 @dataclass(frozen=True)
 class Ending:
     stop: str | None = None
-    """The token at which generation stops."""
+    """Generation stops at this token."""
     missing: str = ""
-    """The text through that token, where the template writes it only once another message follows."""
+    """Some templates write this text, which ends with the stop token, only once another message follows."""
     trailer: str = ""
-    """What the template writes after that token."""
+    """The template writes this text after the stop token."""
 
 
 @dataclass(frozen=True)
 class PromptDivergence:
-    """Where a generation prompt and the rendering of a finished turn begin to differ."""
+    """A generation prompt and the rendering of a finished turn may differ after a common prefix."""
 
     opener: str = ""
-    """The rest of the prompt."""
+    """The generation prompt continues with this text after the common prefix."""
     lead: str = ""
-    """The rest of the turn, up to its text."""
+    """The finished turn has this text between the common prefix and the answer's content."""
 
 
 @dataclass(frozen=True)
 class TemplateTraits:
     style: MessageStyle
     assistant_header: str
-    """What the generation prompt adds."""
+    """The generation prompt adds this text."""
     text_ending: Ending
     call_ending: Ending
     last_turn: PromptDivergence
     earlier_turn: PromptDivergence
     earlier_stop: str | None
-    """The token that closes an answer once another message follows it."""
+    """This token closes an answer once another message follows it."""
     keeps_tools: bool
     keeps_calls: bool
     reasoning_switch: str | None
-    """The variable that turns reasoning off, if it is on."""
+    """Setting this template variable to false turns reasoning off. It is None if no switch changes the prompt."""
 
 
 def probe_exchange(render: Renderer) -> tuple[str, str]:
-    """The rendering of one question and its answer, and the part of that which follows the answer's text."""
-    rendered = render([FIRST_QUESTION, _REPLY])
+    """Return the rendering of one question and its answer, and the part of it that follows the answer's text."""
+    rendered = replace(render, style=_text_style(render))([FIRST_QUESTION, _REPLY])
     if ANSWER not in rendered:
         raise BadRecord("the chat template does not write an assistant's `content`")
     return rendered, _between(rendered, ANSWER)
@@ -81,7 +81,7 @@ def probe_exchange(render: Renderer) -> tuple[str, str]:
 def probe_template(
     render: Renderer, controls: re.Pattern[str], stops: Collection[str], markers: tuple[str, str], source: str
 ) -> TemplateTraits:
-    """`stops` are the tokens that the model is known to stop on; `markers` enclose reasoning."""
+    """Probe the template. The model is known to stop on the tokens in `stops`, and `markers` enclose reasoning."""
     render = replace(render, tools=[_TOOL] if render.tools else [])
     render = replace(render, style=_message_style(render, markers, source))
     prompt = render([FIRST_QUESTION], prompt=True)
@@ -90,14 +90,13 @@ def probe_template(
     called = _attempt(render, [FIRST_QUESTION, _CALL])
     answered = _attempt(render, [FIRST_QUESTION, _CALL, _CALL_RESULT], prompt=True)
 
-    text_ending = _text_ending(
-        after_answer, _between(earlier, ANSWER, FOLLOW_UP), _between(prompt, QUESTION), controls, stops
-    )
+    after_earlier_answer = _between(earlier, ANSWER, FOLLOW_UP)
+    text_ending = _text_ending(after_answer, after_earlier_answer, _between(prompt, QUESTION), controls, stops)
     call_ending = text_ending
     if _VALUE in called:
         followed = _between(answered, _VALUE, _RESULT)
         call_ending = _call_ending(_between(called, _VALUE), followed, text_ending, controls)
-    closers = controls.findall(_between(earlier, ANSWER, FOLLOW_UP))
+    closers = controls.findall(after_earlier_answer)
     return TemplateTraits(
         style=render.style,
         assistant_header=_assistant_header(_attempt(render, [FIRST_QUESTION]), prompt),
@@ -125,19 +124,27 @@ def _between(text: str, after: str, before: str | None = None) -> str:
 
 
 def _assistant_header(question: str, prompt: str) -> str:
-    """A template that always opens the assistant's turn adds nothing. Its header is then all after the question."""
+    """Return what the generation prompt adds or, if a template always opens the turn, all text after the question."""
     added = prompt[len(os.path.commonprefix([question, prompt])) :] if question else ""
     return added or _between(prompt, QUESTION)
+
+
+def _text_style(render: Renderer) -> MessageStyle:
+    """Return the renderer's style, with text as parts if the template writes it only in that form."""
+    for style in (render.style, replace(render.style, text_as_parts=True)):
+        text = _attempt(replace(render, style=style), [FIRST_QUESTION, _REPLY])
+        if QUESTION in text and ANSWER in text:
+            return style
+    return render.style
 
 
 def _message_style(render: Renderer, markers: tuple[str, str], source: str) -> MessageStyle:
     def styled(style: MessageStyle, *messages: Message) -> str:
         return _attempt(replace(render, style=style), [FIRST_QUESTION, *messages])
 
-    bare = MessageStyle(bare_tools=True)
-    style = (
-        bare if render.tools and _PURPOSE not in styled(MessageStyle()) and _PURPOSE in styled(bare) else MessageStyle()
-    )
+    style = _text_style(render)
+    if render.tools and _PURPOSE not in styled(style) and _PURPOSE in styled(replace(style, bare_tools=True)):
+        style = replace(style, bare_tools=True)
     for as_json, empty in itertools.product((False, True), NO_TEXT):
         candidate = replace(style, arguments_as_json=as_json, no_text=empty)
         text = styled(candidate, _CALL)
@@ -171,7 +178,7 @@ def _reasoning_switch(render: Renderer, prompt: str) -> str | None:
 def _text_ending(
     last: str, earlier: str, after_question: str, controls: re.Pattern[str], stops: Collection[str]
 ) -> Ending:
-    """From what follows an answer when it is the last message, and when it is an earlier one."""
+    """Infer how an answer ends from the text after it as the `last` message and as an `earlier` message."""
     written = controls.findall(last)
     if not written:
         marker = controls.search(earlier)
@@ -181,7 +188,7 @@ def _text_ending(
     common = shared_prefix(last, earlier, controls)
     shared = controls.findall(last[:common])
     rest = controls.sub(lambda token: "" if token[0] in stops else token[0], last[common:])
-    # A template that always opens the next turn: the answer ends as the user's message did.
+    # If the template always opens the next turn, the answer ends as the user's message did.
     ending_turns = [token for token in shared if token in after_question] if rest.strip() else []
     known = [token for token in shared or written if token in stops]
     stop = (known or ending_turns or shared[-1:] or written[-1:])[0]
@@ -210,7 +217,7 @@ def _divergence(prompt: str, rendered: str, controls: re.Pattern[str]) -> Prompt
 
 
 def shared_prefix(one: str, other: str, controls: re.Pattern[str]) -> int:
-    """The length of the common beginning, short of any control token that it would split."""
+    """Return the length of the common prefix, shortened so that it splits no control token."""
     length = len(os.path.commonprefix([one, other]))
     tokens = (token for text in (one, other) for token in controls.finditer(text, max(length - 128, 0), length + 128))
     return min((token.start() for token in tokens if token.start() < length < token.end()), default=length)

@@ -1,7 +1,7 @@
-"""Masks for conversations that were tokenized elsewhere, from the tokens alone.
+"""Derive the loss masks of conversations that were tokenized elsewhere, from the tokens alone.
 
 Delimiters are not looked for as runs of ids, since the newline that ends one may have merged with the text after
-it. The tokens are spelt out instead, each control token as one character that no text can produce.
+it. The tokens are decoded instead, each control token to one placeholder character that no text can produce.
 """
 
 import functools
@@ -22,14 +22,14 @@ from app.data.tokenize.spans import blocks
 from app.data.tokenize.train_on import Supervision
 from app.messages import UserError
 
-_FIRST_STAND_IN = 0x100000  # a plane for private use
-_STAND_INS = re.compile(f"[{chr(_FIRST_STAND_IN)}-{chr(0x10FFFF)}]")
+_FIRST_PLACEHOLDER = 0x100000  # the start of a Unicode plane for private use
+_PLACEHOLDERS = re.compile(f"[{chr(_FIRST_PLACEHOLDER)}-{chr(0x10FFFF)}]")
 _TOOL_ROLES = ("tool", "ipython", "function", "observation")
 
 
 @dataclass(frozen=True)
 class Turns:
-    """How an assistant's turn begins, and each way in which it can end."""
+    """An assistant's turn begins with `header` and ends with any one of `endings`."""
 
     header: str
     endings: tuple[str, ...]
@@ -50,12 +50,12 @@ class Turns:
 
 
 class _Turn(NamedTuple):
-    """Character positions in the spelt-out tokens."""
+    """A turn's bounds are character positions in the decoded tokens."""
 
     start: int
     stop_start: int
     end: int
-    """Equal to `stop_start` in a turn that was cut short."""
+    """The end equals `stop_start` if the turn was cut short and has no stop token."""
 
 
 class TokenMasker:
@@ -63,7 +63,7 @@ class TokenMasker:
         self, tokenizer: PreTrainedTokenizerBase, encoder: Encoder, supervision: Supervision, turns: Turns
     ) -> None:
         self._tokenizer, self._encoder, self._header = tokenizer, encoder, turns.header
-        self._stand_ins = {token: chr(_FIRST_STAND_IN + at) for at, token in enumerate(encoder.controls.values())}
+        self._placeholders = {token: chr(_FIRST_PLACEHOLDER + n) for n, token in enumerate(encoder.controls.values())}
         self._spelling = functools.cache(self._spell_token)
         self._anchor = encoder.encode("a").ids
         markers = supervision.markers
@@ -94,13 +94,12 @@ class TokenMasker:
         supervised = _touched(token_ends, shown) & ~_touched(token_ends, hidden)
         supervised[0] = False
         answer_ends = tuple(int(np.searchsorted(token_ends, answer.end)) + 1 for answer in answers)
-        stops = {
-            int(ids[end - 1]) for end, turn in zip(answer_ends, answers, strict=True) if turn.end > turn.stop_start
-        }
-        return Draft(Sample(ids, supervised), answer_ends, frozenset(stops) & self._encoder.control_ids)
+        stopped = [end for end, turn in zip(answer_ends, answers, strict=True) if turn.end > turn.stop_start]
+        stops = frozenset(int(ids[end - 1]) for end in stopped)
+        return Draft(Sample(ids, supervised), answer_ends, stops & self._encoder.control_ids)
 
     def _spans(self, text: str, answers: list[_Turn]) -> tuple[list[Span], list[Span]]:
-        """The characters that are trained, and the exceptions among them."""
+        """Return the character spans that are trained, and the spans to exclude from them."""
         supervision = self._supervision
         trained = supervision.trained_answers(answers)
         hidden = [(answer.start, answer.end) for answer in answers if answer not in trained]
@@ -113,7 +112,7 @@ class TokenMasker:
         return [(0, answers[-1].end)], hidden + blocks(text, supervision.markers.tool_response)
 
     def _turns(self, text: str, header: re.Pattern[str]) -> list[_Turn]:
-        """From after each header through the end of its turn."""
+        """Find each turn that `header` opens, from after the header through the turn's ending."""
         turns, at = [], 0
         while found := header.search(text, at):
             ending = self._ending.search(text, found.end())
@@ -122,23 +121,23 @@ class TokenMasker:
         return turns
 
     def _spell(self, text: str) -> str:
-        return self._encoder.pattern.sub(lambda found: self._stand_ins[self._encoder.controls[found[0]]], text)
+        return self._encoder.pattern.sub(lambda found: self._placeholders[self._encoder.controls[found[0]]], text)
 
     def _pattern(self, delimiter: str) -> str:
-        """Some tokenizers put a space before the text that follows a control token."""
-        return re.sub(f"({_STAND_INS.pattern})(?=.)", r"\1 ?", re.escape(self._spell(delimiter)), flags=re.S)
+        """Return the delimiter's regex. It allows the space that some tokenizers put after a control token."""
+        return re.sub(f"({_PLACEHOLDERS.pattern})(?=.)", r"\1 ?", re.escape(self._spell(delimiter)), flags=re.S)
 
     def _spell_token(self, token: int) -> str:
-        if token in self._stand_ins:
-            return self._stand_ins[token]
+        if token in self._placeholders:
+            return self._placeholders[token]
         # Decoded alone, a token may lose the space that it begins with.
         decode = functools.partial(self._tokenizer.decode, clean_up_tokenization_spaces=False)
         spelling = decode([*self._anchor, token])[len(decode(self._anchor)) :]
-        return _STAND_INS.sub("?", spelling) or "?"
+        return _PLACEHOLDERS.sub("?", spelling) or "?"
 
 
 def _touched(token_ends: NDArray[np.int64], spans: Iterable[Span]) -> NDArray[np.bool_]:
-    """Which tokens have a character in one of the spans."""
+    """Return a mask of the tokens that have a character in one of the spans."""
     found = np.zeros(len(token_ends), dtype=np.bool_)
     for start, end in spans:
         if start < end:

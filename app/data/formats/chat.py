@@ -1,24 +1,35 @@
-"""`dataset=chat`: a list of messages, or a request to OpenAI's Responses API with its output."""
+"""Read `dataset=chat` rows: a list of messages, a call to OpenAI's Responses API, or ms-swift's query and response."""
 
 from app.config import DatasetConfig
 from app.data.formats.columns import column_names, conversation, required, with_history
 from app.data.formats.messages import as_messages, read_messages
 from app.data.record import BadRecord, Message, Record
-from app.data.sources.fields import as_text, find, get
-from app.data.sources.tracking import Tracked
+from app.data.sources.fields import Tracked, as_text, find, get
 
 
 def read(fields: Tracked, config: DatasetConfig) -> Record:
-    column = find(fields, *column_names("messages", config))
-    if column is None and not config.columns.messages and _is_response(fields):
+    column = config.columns.messages or find(fields, *column_names("messages", config))
+    if column is None and _is_response(fields):
         return conversation(_response(fields), fields, config)
-    messages = read_messages(required(fields, "messages", config), "the conversation", fields)
-    if (not messages or messages[-1].role != "assistant") and get(fields, "chosen") is not None:
-        raise BadRecord(
-            "the record is a preference pair. Add dataset=preference objective=dpo. To train on its chosen side, "
-            f"add dataset=prompt_completion dataset.columns.prompt={column} dataset.columns.completion=chosen"
-        )
+    if column is None and find(fields, "query") and find(fields, "response"):
+        texts = {"user": "query", "assistant": "response"}
+        messages = [Message(role, as_text(get(fields, name), f"`{name}`")) for role, name in texts.items()]
+    else:
+        messages = read_messages(required(fields, "messages", config), "the conversation", fields)
+    if not messages or messages[-1].role != "assistant":
+        _refuse_pair(fields, column)
     return conversation(with_history(messages, fields), fields, config)
+
+
+def _refuse_pair(fields: Tracked, column: str | None) -> None:
+    problem = "the record is a preference pair. Add dataset=preference objective=dpo"
+    if get(fields, "chosen") is not None:
+        raise BadRecord(
+            f"{problem}. To train on its chosen side, add dataset=prompt_completion dataset.columns.prompt={column} "
+            "dataset.columns.completion=chosen"
+        )
+    if column == "contents" and get(fields, "completions"):
+        raise BadRecord(problem)
 
 
 def _is_response(fields: Tracked) -> bool:

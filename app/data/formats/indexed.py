@@ -1,4 +1,4 @@
-"""`dataset=indexed`: rows of token ids, with optional labels and an attention mask."""
+"""Read `dataset=indexed` rows, which hold token ids and, optionally, labels and an attention mask."""
 
 from typing import Any
 

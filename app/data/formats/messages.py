@@ -1,17 +1,24 @@
-"""Messages as OpenAI's two APIs, Anthropic, LangChain and ShareGPT write them, read into `Message`s."""
+"""Read messages as OpenAI's two APIs, Anthropic, Gemini, Bedrock, LangChain, ms-swift and ShareGPT write them."""
 
 import re
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from app.data.formats.content import CALL_NAMES, REASONING_NAMES, Content, read_content, result_text
+from app.data.fields import as_weight
+from app.data.formats.content import (
+    CALL_NAMES,
+    REASONING_NAMES,
+    Content,
+    content_of,
+    holds_results,
+    read_content,
+    result_text,
+)
 from app.data.formats.tools import read_call, read_calls
 from app.data.issues import DataIssue
 from app.data.record import BadRecord, Message
-from app.data.sources.fields import as_structure, as_text, cell_value, describe, find, get
-from app.data.sources.tracking import Tracked
-from app.data.weights import as_weight
+from app.data.sources.fields import Tracked, as_structure, as_text, cell_value, describe, find, get
 
 _ROLES = {
     "system": ("system",),
@@ -24,10 +31,10 @@ _ROLE_OF = {name: role for role, names in _ROLES.items() for name in names} | {"
 _WEIGHTS = ("weight", "loss_weight")
 _TRAINS = ("loss", "train", "training", "trainable", "loss_mask", "step_loss_mask")
 _SKIPS = ("masked",)
-# These never reach the template as they are.
+# These keys are never passed on to the template unchanged.
 _OWN_KEYS = {"role", "from", "content", "value", "tool_calls", "function_call", *REASONING_NAMES}
 _OTHER_FORMS = "To convert another form, set dataset.transform"
-_SPELT_MESSAGES = re.compile(r"""\s*\[\s*\{[^{}]*?["'](role|from)["']\s*:""")
+_JSON_MESSAGES = re.compile(r"""\s*\[\s*\{[^{}]*?["'](role|from)["']\s*:""")
 
 
 def read_messages(value: Any, what: str, row: Tracked) -> list[Message]:
@@ -41,35 +48,48 @@ def read_messages(value: Any, what: str, row: Tracked) -> list[Message]:
         try:
             if not isinstance(fields, dict):
                 raise BadRecord(f"it should be an object with a role and content, and is {describe(fields)}")
-            messages += _messages(row.inner(_unwrapped(fields), "message's key"))
+            for entry in _entries(fields, is_first=number == 1):
+                messages += _messages(row.inner(entry, "message's key"))
         except BadRecord as error:
             raise BadRecord(f"message {number} of {what}: {error}") from None
     return messages
 
 
 def as_messages(value: Any, role: str, what: str, row: Tracked) -> list[Message]:
-    """Text is one message in this role."""
+    """Read a list or an object as messages, and plain text as one message with the given role."""
     return read_messages(value, what, row) if isinstance(value, list | dict) else [Message(role, as_text(value, what))]
 
 
 def from_cells(values: list[Any], row: Tracked) -> list[Any]:
-    """A prompt and its answers, with any lists of messages that were saved as JSON text, as in a CSV file.
+    """Return a prompt and its answers, parsing any message lists that were saved as JSON text, as in a CSV file.
 
-    An answer alone that looks like one may be the text that the model should write, so then it stays text.
+    After a plain-text prompt, an answer that looks like a message list stays text: the model may be meant to write it.
     """
-    spelt = [isinstance(value, str) and _SPELT_MESSAGES.match(value) is not None for value in values]
-    if not any(spelt):
+    is_json = [isinstance(value, str) and _JSON_MESSAGES.match(value) is not None for value in values]
+    if not any(is_json):
         return values
-    prompt_is_text = isinstance(values[0], str) and not spelt[0]
+    prompt_is_text = isinstance(values[0], str) and not is_json[0]
     if not prompt_is_text:
         with suppress(BadRecord):
-            return [as_structure(v, "a cell") if is_spelt else v for v, is_spelt in zip(values, spelt, strict=True)]
+            return [as_structure(v, "a cell") if encoded else v for v, encoded in zip(values, is_json, strict=True)]
     row.issues[DataIssue.MESSAGES_AS_TEXT] = 1
     return values
 
 
+def _entries(fields: dict[str, Any], is_first: bool) -> list[dict[str, Any]]:
+    """Return the messages that one item of a conversation stands for, with the roles that its form implies."""
+    if get(fields, "role", "from") is None:
+        if "human" in fields and "assistant" in fields:  # ms-swift saves a whole exchange as one item
+            others = {key: value for key, value in fields.items() if key not in ("human", "assistant")}
+            answer = others | {"role": "assistant", "content": fields["assistant"]}
+            return [{"role": "user", "content": fields["human"]}, answer]
+        if "parts" in fields and (is_first or holds_results(fields["parts"])):  # Gemini may leave out the user's role
+            return [fields | {"role": "user"}]
+    return [_unwrapped(fields)]
+
+
 def _unwrapped(fields: dict[str, Any]) -> dict[str, Any]:
-    """LangChain's saved forms have the message one level down, and some of its fields one further."""
+    """Flatten LangChain's saved forms, which nest the message one level down and some of its fields two."""
     if "role" in fields:
         return fields
     if isinstance(fields.get("data"), dict) and "type" in fields:
@@ -82,7 +102,7 @@ def _unwrapped(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _messages(fields: Tracked) -> list[Message]:
-    """One, unless it holds tool results or is an empty reasoning item."""
+    """Read an entry as one message. Tool results in it become messages too, and an empty reasoning item gives none."""
     name = _role_name(fields)
     role, content = _ROLE_OF[name], _content(name, fields)
     # LangChain repeats the calls that the content has as parts.
@@ -103,7 +123,9 @@ def _messages(fields: Tracked) -> list[Message]:
 
     if name == "reasoning" and not reasoning:
         return []
-    lacks_content = get(fields, "content", "value") is None and not (content.text or calls or reasoning)
+    lacks_content = content_of(fields) is None and not (content.text or calls or reasoning)
+    if lacks_content and "candidates" in extra:
+        raise BadRecord("its `candidates` are read only as a pair's last message. Add dataset=preference objective=dpo")
     if lacks_content and set(extra) - {"name", "tool_call_id", "id", "status"}:
         raise BadRecord(f"it has no `content` or `value`, only: {', '.join(fields):.200}. {_OTHER_FORMS}")
     if role != "assistant" and (calls or reasoning):
@@ -127,7 +149,7 @@ def _role_name(fields: Tracked) -> str:
 
 
 def _content(name: str, fields: Tracked) -> Content:
-    value = get(fields, "content", "value")
+    value = content_of(fields)
     if name in CALL_NAMES:
         is_the_call = value is None and find(fields, "name") is not None and not get(fields, "tool_calls")
         return Content(calls=(read_call(fields),) if is_the_call else read_calls(value, fields))
@@ -135,17 +157,13 @@ def _content(name: str, fields: Tracked) -> Content:
         parts = value or get(fields, "summary") or []
         texts = (read_content([part], fields).text for part in (parts if isinstance(parts, list) else [parts]))
         return Content(reasoning="\n\n".join(texts))
-    if _ROLE_OF[name] == "tool" and not _holds_results(value):
+    if _ROLE_OF[name] == "tool" and not holds_results(value):
         return Content(result_text(get(fields, "output") if value is None else value, fields))
     return read_content(value, fields)
 
 
-def _holds_results(value: Any) -> bool:
-    return isinstance(value, list) and any(isinstance(p, dict) and p.get("type") == "tool_result" for p in value)
-
-
 def _weight(fields: Tracked) -> float:
-    """0 for a message that is not trained."""
+    """Return the message's loss weight, which is 0 if the message is not trained."""
     weight = 1.0
     for key in fields:
         name = key.strip().lower()

@@ -1,4 +1,4 @@
-"""`dataset=prompt_completion`: a prompt and its completion, as text or as messages."""
+"""Read `dataset=prompt_completion` rows, which hold a prompt and its completion, as text or as messages."""
 
 from dataclasses import replace
 
@@ -6,8 +6,7 @@ from app.config import DatasetConfig
 from app.data.formats.columns import conversation, plain_completion, required, with_history
 from app.data.formats.messages import as_messages, from_cells
 from app.data.record import Record
-from app.data.sources.fields import as_text
-from app.data.sources.tracking import Tracked
+from app.data.sources.fields import Tracked, as_text
 
 
 def read(fields: Tracked, config: DatasetConfig) -> Record:

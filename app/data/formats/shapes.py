@@ -1,4 +1,4 @@
-"""Recognises a whole table that was saved as one JSON object, and so reads as a single bad record."""
+"""Recognise a whole table that was saved as one JSON object, and so reads as a single bad record."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,7 +10,7 @@ _AS_LINES = "Save it as JSONL, with one record a line"
 
 
 def misshapen(fields: Fields, read: Callable[[Fields], object]) -> str | None:
-    """What is wrong with the file, if `read` accepts the first record of some other reading of `fields`."""
+    """Say what is wrong with the file if `fields`, taken as a table, has a first record that `read` accepts."""
     for first_record, problem in _readings(fields):
         try:
             read(first_record)
@@ -38,7 +38,7 @@ def _readings(fields: Fields) -> Iterator[tuple[Fields, str]]:
 
 
 def _is_column(value: Any) -> bool:
-    """A list that is not of messages or, as pandas writes one, an object by row number."""
+    """Tell whether a value is a column: a list that is not of messages, or pandas' object keyed by row number."""
     if isinstance(value, dict):
         return bool(value) and all(key.isdecimal() for key in value)
     return isinstance(value, list) and bool(value) and not isinstance(value[0], dict)

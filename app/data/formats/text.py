@@ -1,4 +1,4 @@
-"""`dataset=text`: raw documents."""
+"""Read `dataset=text` rows, which hold raw documents."""
 
 from app.config import DatasetConfig
 from app.data.formats.columns import required

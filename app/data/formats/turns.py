@@ -1,4 +1,4 @@
-"""Joins the messages that make one turn of the assistant's.
+"""Join consecutive assistant messages that make up one turn.
 
 Many formats store a turn's reasoning, its text and each of its calls as messages of their own. Rendered apart, each
 would end in a stop token, and the model would learn to stop before it has made its calls.
@@ -20,7 +20,7 @@ def joined_turns(messages: list[Message], markers: Markers, issues: Issues) -> l
         before = turns[-1]
         unfinished = not (before.content.strip() or before.tool_calls)
         has_calls = bool(message.tool_calls) or message.content.lstrip().startswith(markers.tool_call[0])
-        # A skipped message before a trained one is its prompt, and no stop token of the first is trained.
+        # A skipped message before a trained one stays apart: it is only a prompt, so its stop token is not trained.
         if (unfinished or has_calls) and before.trained >= message.trained:
             issues[DataIssue.PARTLY_SKIPPED] += before.trained > message.trained
             turns[-1] = _joined(before, message)

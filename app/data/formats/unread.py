@@ -1,4 +1,4 @@
-"""What is said of the fields that were not read: each one's name, and the setting that would use it."""
+"""Report the fields that no format read, each with its name and the setting that would use it."""
 
 import functools
 import re
@@ -6,22 +6,23 @@ import shlex
 from collections.abc import Collection
 from typing import Any
 
-from app.config import DatasetConfig
+from app.config import DatasetConfig, DatasetKind
 from app.config.validation.dataset import COLUMNS_OF_KIND
+from app.data.formats.columns import USUAL_NAMES
 from app.data.issues import DataIssue, Finding
-from app.data.sources.fields import cell_value
-from app.data.sources.tracking import Tracked
+from app.data.sources.fields import Tracked, cell_value
 
-# Names that say where a record came from or how an API handled it, and nothing about what to train.
+# These names say where a record came from or how an API handled it, and nothing about what to train.
 _BOOKKEEPING = re.compile(
     r"(.*[_ -])?(id|ids|uuid|idx|index|hash|source|url|dataset|subset|split|category|domain|topic|tags?|licen[cs]e"
     r"|lang|language|date|time|timestamp|model|meta|metadata|version|author|usage|type)"
     r"|name|(created|updated)(_at)?|unnamed: \d+|__index_level_\d+__|"
     r"|object|status|signature|cache_control|annotations|logprobs|example|parallel_tool_calls|(finish|stop)_reason"
+    r"|schemaversion|modelid|thought_?signature|cachepoint"
 )
 _CUT_OFF = ("length", "max_tokens", "max_output_tokens", "incomplete")
 _ENDINGS = ("finish_reason", "stop_reason", "status")
-# For each optional column, names that people also give it.
+# Each pattern matches other names that datasets give to an optional column.
 _LIKELY_NAMES = {
     "system": re.compile("system|persona|^instructions$"),
     "tools": re.compile("tools|functions|apis"),
@@ -38,27 +39,33 @@ class UnreadFields:
         )
 
     def __call__(self, row: Tracked) -> set[Finding | DataIssue]:
-        """Each counts once for a record, however many of its messages have it."""
+        """Return the row's findings. Each counts once for a record, however many of its messages have the field."""
         found: set[Finding | DataIssue] = set()
         for owner, key, value in row.unread():
             name = key.strip().lower()
-            if (owner.level == row.level and name in self._elsewhere) or (
-                key in owner.passed_on and self._template_reads(key)
-            ):
+            is_column = owner.level == row.level
+            dotted = owner.prefix + key
+            is_filtered = is_column and dotted.strip().lower().partition(".")[0] in self._elsewhere
+            if is_filtered or (key in owner.passed_on and self._template_reads(key)):
                 continue
             if name in _ENDINGS and isinstance(value, str) and value in _CUT_OFF:
                 found.add(DataIssue.CUT_OFF)
             elif _BOOKKEEPING.fullmatch(name):
-                found.add(DataIssue.BOOKKEEPING.about(f"{key:.60}"))
+                found.add(DataIssue.BOOKKEEPING.about(f"{dotted:.60}"))
             else:
-                advice = self._advice(key, value) if owner.level == row.level else "to use it, set dataset.transform"
-                found.add(DataIssue.UNREAD.about(owner.level, f"{key:.60}", advice))
+                advice = self._advice(dotted, value) if is_column else "to use it, set dataset.transform"
+                found.add(DataIssue.UNREAD.about(owner.level, f"{dotted:.60}", advice))
         return found
 
     def _advice(self, key: str, value: Any) -> str:
         config, name = self._config, key.strip().lower()
         if name == "history" and "prompt" in COLUMNS_OF_KIND[config.kind] and not config.as_chat:
             return "to put it in the prompt, add dataset.as_chat=true"
+        if name in USUAL_NAMES["rejected"] and config.kind is not DatasetKind.preference:
+            return "to train on the pairs, add dataset=preference objective=dpo"
+        first = value[0] if isinstance(value, list) else value
+        if isinstance(first, dict) and "bytes" in first:
+            return "if it holds images, rename it to `images` in a dataset.transform"
         for column, likely in _LIKELY_NAMES.items():
             if column in COLUMNS_OF_KIND[config.kind] and likely.search(name) and not getattr(config.columns, column):
                 return f"to use it, add {shlex.quote(f'dataset.columns.{column}={key:.60}')}"

@@ -1,1 +1,1 @@
-"""Where rows come from: files, tables, the hub and files of tokens."""
+"""This package reads rows from local files, Arrow tables, the hub and files of tokens."""

@@ -1,4 +1,4 @@
-"""`dataset.filter`: comparisons of columns with values, joined by and, or and not. Nothing is executed."""
+"""`dataset.filter` compares columns with values, joined by `and`, `or` and `not`. It is parsed, never executed."""
 
 import ast
 import operator
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from app.data.record import BadRecord
-from app.data.sources.fields import Fields, cell_value, find
+from app.data.sources.fields import Fields, cell_value, find_column
 from app.messages import UserError
 
 _WORDS = {"true": True, "false": False, "null": None}
@@ -25,7 +25,7 @@ _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
 class RowFilter:
     def __init__(self, text: str) -> None:
         self.unseen_columns: set[str] = set()
-        """Those that no row so far has had."""
+        """The filter names these columns, and no row so far has had them."""
         try:
             self.keeps = self._test(ast.parse(text.strip(), mode="eval").body)
         except (SyntaxError, ValueError, KeyError, TypeError, RecursionError):
@@ -39,7 +39,7 @@ class RowFilter:
         if isinstance(node, ast.BoolOp):
             tests = [self._test(value) for value in node.values]
             join = all if isinstance(node.op, ast.And) else any
-            return lambda row: join([test(row) for test in tests])  # each one, so that its column is seen
+            return lambda row: join([test(row) for test in tests])  # no short circuit, so every column is seen
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
             test = self._test(node.operand)
             return lambda row: not test(row)
@@ -66,14 +66,11 @@ class RowFilter:
         return comparison
 
     def _value(self, row: Fields, column: str) -> Any:
-        value: Any = row
-        for name in column.split("."):
-            key = find(value, name) if isinstance(value, dict) else None
-            if key is None:
-                return None
-            value = value[key]
+        if (found := find_column(row, column)) is None:
+            return None
         self.unseen_columns.discard(column)
-        return value
+        holder, key = found
+        return holder[key]
 
 
 def _column(node: ast.expr) -> str:

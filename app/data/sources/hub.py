@@ -1,17 +1,18 @@
-"""Data sets on the Hugging Face hub, and local copies of them."""
+"""This module loads data sets from the Hugging Face hub, and from local copies of them."""
 
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from app.atomic import published_file
 from app.config import DatasetConfig, DatasetKind
-from app.data.cache import cache_folder
-from app.data.sources.files import file_format
+from app.config.sources import cache_folder
+from app.data.sources.card import NO_CARD, CardOptions, card_options
+from app.data.sources.files import FORMATS, file_format
+from app.files import published_file
 from app.messages import UserError, first_line, warn
 
 
@@ -19,6 +20,8 @@ from app.messages import UserError, first_line, warn
 class Downloaded:
     paths: list[str]
     urls: list[str]
+    """A file that was unpacked has the URL that it would have had uncompressed, since its suffix gives the format."""
+    card: CardOptions = NO_CARD
 
 
 class HubError(UserError):
@@ -26,24 +29,23 @@ class HubError(UserError):
 
 
 def load_split(config: DatasetConfig, name: str, split: str) -> Downloaded | Any:
-    """The files of a JSON, CSV or text set, for our own reader, or else a `datasets.Dataset`.
+    """Return the files of a JSON, CSV or text set, for our own reader, or else a `datasets.Dataset`.
 
     `datasets` would retype and null-fill their values. It also knows offline only the sets that it has converted
     itself, so a note in our cache says where the files are.
     """
-    import datasets
 
     key = hashlib.sha256(json.dumps([name, config.config_name, config.revision, split]).encode()).hexdigest()[:32]
     note = cache_folder(config.cache_dir) / f"hub-v1-{key}.json"
     try:
         with _on_hub(name):
             builder, files = _hub_files(config, name, split)
-            if not _is_plain(builder, files, ("json", "csv", *_texts(config))):
-                if not files and (earlier := _read_note(note)):  # offline, with only a conversion of it cached
+            if not files or builder.name not in _own_builders(config, builder):
+                if not files and (earlier := _read_note(note)):  # offline, and only a conversion is cached
                     return earlier
                 builder.download_and_prepare()
                 return builder.as_dataset(split)
-            downloaded = Downloaded([str(path) for path in datasets.DownloadManager().download(files)], files)
+            downloaded = _download(name, files, card_options(name, builder.config))
     except HubError as error:
         if Path(name).exists() or (earlier := _read_note(note)) is None:
             raise
@@ -52,15 +54,43 @@ def load_split(config: DatasetConfig, name: str, split: str) -> Downloaded | Any
     with suppress(OSError):  # the token store reports a cache that cannot be written
         note.parent.mkdir(parents=True, exist_ok=True)
         with published_file(note) as partial:
-            partial.write_text(json.dumps(vars(downloaded)), encoding="utf-8")
+            partial.write_text(json.dumps(asdict(downloaded)), encoding="utf-8")
     return downloaded
 
 
-def streamable_files(config: DatasetConfig, name: str, split: str) -> list[str]:
-    """Their URLs, which name a commit. Empty if the set cannot be streamed."""
+def _download(name: str, urls: list[str], card: CardOptions) -> Downloaded:
+    """Download the files, and unpack those that are compressed in another way than gzip."""
+    import datasets
+
+    # What is unpacked is cached by its path, and the file at a local path may have changed.
+    manager = datasets.DownloadManager(download_config=datasets.DownloadConfig(force_extract=Path(name).exists()))
+    paths = {}
+    for url, path in zip(urls, manager.download(urls), strict=True):
+        if file_format(url):
+            paths[url] = str(path)
+        elif (unpacked := Path(manager.extract(path))).is_dir():
+            inside = [Path(file) for file in manager.iter_files(str(unpacked))]
+            paths |= {f"{url}/{file.relative_to(unpacked)}": str(file) for file in inside}
+        else:
+            paths[url if unpacked == Path(path) else url.rpartition(".")[0]] = str(unpacked)
+    known = {url: path for url, path in paths.items() if file_format(url) in FORMATS}
+    if known and (others := [url for url in paths if url not in known]):
+        warn(f"{name}: {len(others)} file(s) of other types are not read, such as {others[0]}.")
+        paths = known
+    return Downloaded(list(paths.values()), list(paths), card)
+
+
+def streamable_files(config: DatasetConfig, name: str, split: str) -> tuple[list[str], CardOptions] | None:
+    """Return the URLs of a split's files, pinned to a commit, and how to read them. None means it cannot stream."""
     with _on_hub(name):
         builder, files = _hub_files(config, name, split)
-    return files if _is_plain(builder, files, ("json", "csv", "parquet", *_texts(config))) else []
+    if (
+        not files
+        or builder.name not in (*_own_builders(config, builder), "parquet")
+        or not all(map(file_format, files))
+    ):
+        return None
+    return files, card_options(name, builder.config)
 
 
 def require_split(name: str, split: str, known: Sequence[str]) -> None:
@@ -73,8 +103,9 @@ def require_split(name: str, split: str, known: Sequence[str]) -> None:
 
 def _read_note(note: Path) -> Downloaded | None:
     try:
-        earlier = Downloaded(**json.loads(note.read_bytes()))
-    except (OSError, ValueError, TypeError):
+        saved = json.loads(note.read_bytes())
+        earlier = Downloaded(**saved | {"card": CardOptions(**saved.get("card", {}))})
+    except (OSError, ValueError, TypeError, AttributeError):
         return None
     return earlier if all(Path(path).is_file() for path in earlier.paths) else None
 
@@ -87,15 +118,10 @@ def _hub_files(config: DatasetConfig, name: str, split: str) -> tuple[Any, list[
     return builder, [str(file) for file in (builder.config.data_files or {}).get(split, ())]
 
 
-def _texts(config: DatasetConfig) -> list[str]:
-    """`datasets` would make each line of a text file a document."""
-    return ["text"] if config.kind is DatasetKind.text else []
-
-
-def _is_plain(builder: Any, files: Sequence[str], builders: Sequence[str]) -> bool:
-    """Whether the files can be read without the options of the set's card."""
-    plain = getattr(builder.config, "field", None) is None and getattr(builder.config, "sep", ",") == ","
-    return builder.name in builders and plain and bool(files) and all(map(file_format, files))
+def _own_builders(config: DatasetConfig, builder: Any) -> tuple[str, ...]:
+    """Name the builders whose files Spanloom reads itself. `datasets` would make each line of a text a document."""
+    is_whole_text = config.kind is DatasetKind.text and getattr(builder.config, "sample_by", None) != "paragraph"
+    return ("json", "csv", "text") if is_whole_text else ("json", "csv")
 
 
 @contextmanager
@@ -105,6 +131,10 @@ def _on_hub(name: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # the hub's client and the builders have no common base class
+        if Path(name).exists():
+            raise HubError(
+                f"{name} could not be loaded as its README.md describes it: {first_line(error):.300}"
+            ) from None
         raise HubError(
             f"{name} is not a local file, and could not be loaded as a hub data set: {first_line(error)}\n"
             "Check the name, dataset.config_name and the network, or set dataset.path to a file or folder."

@@ -1,4 +1,4 @@
-"""What `dataset.path` names: files, a `save_to_disk` folder, or a hub data set."""
+"""This module opens what `dataset.path` names: files, a `save_to_disk` folder, or a hub data set."""
 
 import glob
 import hashlib
@@ -12,15 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from app.config import DatasetConfig, DatasetKind
+from app.data.sources.card import NO_CARD, CardOptions
 from app.data.sources.files import FORMATS, PLAIN_TEXT, file_format, read_rows
 from app.data.sources.hub import Downloaded, load_split, require_split, streamable_files
-from app.data.sources.rows import Row, table_row
+from app.data.sources.rows import Row, rows_at_once, table_row
 from app.data.sources.token_files import TOKEN_SUFFIXES, find_token_files, open_token_files
 from app.messages import UserError, first_line, warn
 
 BUNDLED = "bundled:"
 _SAMPLES = Path(__file__).parents[2] / "samples"
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_IMAGE_NAME = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|avif|p[bgp]m)\Z", re.I)
 _HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|valid|validation|val|eval|dev)(?![a-z])")
 
 Indices = NDArray[np.int64]
@@ -29,15 +31,15 @@ Indices = NDArray[np.int64]
 class Source(Protocol):
     @property
     def names(self) -> Sequence[str]:
-        """The files' names, for messages."""
+        """Return the files' names, for use in messages."""
 
     def fingerprint(self) -> str:
-        """Changes whenever the contents do."""
+        """Return a string that changes whenever the contents do."""
 
     def count(self) -> int: ...
 
     def rows(self, indices: Indices | None = None) -> Iterator[tuple[int, Row]]:
-        """The rows at ascending 0-based indices (or all), each with its file's index in `names`."""
+        """Yield the rows at these ascending 0-based indices, or all rows, each with its file's index in `names`."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,10 @@ class Files:
     paths: Sequence[Path]
     names: Sequence[str]
     delimiter: str | None
+    card: CardOptions = NO_CARD
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(repr(self.delimiter).encode())
+        digest = hashlib.sha256(repr(self.delimiter if self.card == NO_CARD else (self.delimiter, self.card)).encode())
         for path, name in zip(self.paths, self.names, strict=True):
             try:
                 with path.open("rb") as file:
@@ -61,7 +64,7 @@ class Files:
 
     def rows(self, indices: Indices | None = None) -> Iterator[tuple[int, Row]]:
         files = enumerate(zip(self.paths, self.names, strict=True))
-        rows = ((index, row) for index, file in files for row in read_rows(*file, self.delimiter))
+        rows = ((index, row) for index, file in files for row in read_rows(*file, self.delimiter, self.card))
         if indices is None:
             yield from rows
             return
@@ -74,7 +77,7 @@ class Files:
 
 @dataclass(frozen=True)
 class Table:
-    """A `datasets.Dataset`. A row's "line" is its number."""
+    """This source wraps a `datasets.Dataset`. A row's "line" is its number in the table."""
 
     table: Any
     names: Sequence[str]
@@ -88,8 +91,9 @@ class Table:
 
     def rows(self, indices: Indices | None = None) -> Iterator[tuple[int, Row]]:
         indices = np.arange(len(self.table)) if indices is None else indices
-        for start in range(0, len(indices), 1024):
-            chunk = indices[start : start + 1024].tolist()
+        at_once = rows_at_once(self.table.data.nbytes, len(self.table))
+        for start in range(0, len(indices), at_once):
+            chunk = indices[start : start + at_once].tolist()
             for index, row in zip(chunk, self.table.with_format("arrow")[chunk].to_pylist(), strict=True):
                 yield 0, table_row(index + 1, row)
 
@@ -118,8 +122,8 @@ def open_source(config: DatasetConfig, split: str) -> Source:
     return Files(paths, [str(path) for path in paths], config.delimiter)
 
 
-def list_files(config: DatasetConfig, split: str) -> list[str]:
-    """The paths or URLs of a source, for streaming. Nothing is downloaded."""
+def list_files(config: DatasetConfig, split: str) -> tuple[list[str], CardOptions]:
+    """Return the paths or URLs of a source's files, and how to read them, for streaming. Nothing is downloaded."""
     name, path = config.path or "", _path(config)
     if _is_hub(path, name):
         if files := streamable_files(config, str(path), split):
@@ -127,7 +131,7 @@ def list_files(config: DatasetConfig, split: str) -> list[str]:
     elif not _is_saved(path):
         _require_local(config)
         require_split(name, split, ["train"])
-        return [str(file.absolute()) for file in _data_files(path, name, config.kind)]
+        return [str(file.absolute()) for file in _data_files(path, name, config.kind)], NO_CARD
     raise UserError(f"{name} cannot be streamed: that needs {', '.join(FORMATS)} files. Add dataset.streaming=false.")
 
 
@@ -170,7 +174,8 @@ def _data_files(path: Path, name: str, kind: DatasetKind) -> list[Path]:
     paths = [file for file in found if file_format(file.name) in formats]
     if not paths:
         raise UserError(f"dataset.path: {name} holds no data file ({', '.join(formats)}).")
-    if others := [file.name for file in found if file_format(file.name) not in formats]:
+    unknown = (file.name for file in found if file_format(file.name) not in formats)
+    if others := [name for name in unknown if not _IMAGE_NAME.search(name)]:  # records may name the images
         warn(f"{name}: {len(others)} file(s) of other types are not read, such as {others[0]}.")
     held_out = [file for file in paths if _HELD_OUT_NAME.search(file.name.lower())]
     if 0 < len(held_out) < len(paths):
@@ -195,5 +200,5 @@ def _from_disk(path: Path, name: str, split: str) -> Source:
 def _from_hub(config: DatasetConfig, name: str, split: str) -> Source:
     found = load_split(config, name, split)
     if isinstance(found, Downloaded):
-        return Files([*map(Path, found.paths)], found.urls, config.delimiter)
+        return Files([*map(Path, found.paths)], found.urls, config.delimiter, found.card)
     return Table(found, [f"{name}/{split}"])

@@ -1,4 +1,4 @@
-"""Which of a source's rows are used. Stored data and streams go through the same filter."""
+"""This module selects which of a source's rows are used. Stored data and streams go through the same filter."""
 
 from collections.abc import Iterable, Sequence
 
@@ -15,7 +15,7 @@ from app.messages import UserError
 
 
 class RowSelector:
-    """Applies `dataset.filter` and `dataset.skip_bad_records`. `names` are the source's files."""
+    """A selector applies `dataset.filter` and `dataset.skip_bad_records`. `names` are the source's files."""
 
     def __init__(self, config: DatasetConfig, names: Sequence[str]) -> None:
         self._config, self._names = config, names
@@ -36,31 +36,30 @@ class RowSelector:
         return kept
 
     def reject(self, file: int, row: Row, error: BadRecord, counts: IssueCounts) -> None:
-        """Stop at a bad record, or count it."""
+        """Count a bad record if it may be skipped, and otherwise raise an error that gives its location."""
         origin = self.origin(file, row)
         if isinstance(error, NotARecord):
             counts.add(error.issue.name, 1, origin)
         elif self._config.skip_bad_records:
             counts.add(DataIssue.BAD_RECORD.name, 1, f"{origin}: {error}")
         else:
-            fix = (
-                "" if isinstance(error, MisshapenFile) else "\nTo skip bad records, add dataset.skip_bad_records=true."
-            )
+            skip_hint = "\nTo skip bad records, add dataset.skip_bad_records=true."
+            fix = "" if isinstance(error, MisshapenFile) else skip_hint
             raise UserError(f"{origin}: {str(error).rstrip('.')}.{fix}") from None
 
     def choose(self, source: Source, counts: IssueCounts) -> Indices:
-        """The indices of a stored split's rows, in its order: filtered, shuffled, sliced and capped."""
+        """Return the indices of a stored split's rows, in split order: filtered, shuffled, sliced and capped."""
         config = self._config
         if self._filter is None:
             kept = np.arange(source.count())
         else:
             kept = np.flatnonzero(bytearray(self.keeps(file, row, counts) for file, row in source.rows()))
             self._require_columns("no record has")
-        chosen = kept[Split.parse(config.split).select(len(kept), config.shuffle_seed)]
+        chosen = kept[Split.parse(config.split_or_train).select(len(kept), config.shuffle_seed)]
         if not len(chosen):
             which = " that pass dataset.filter" if config.filter else ""
             raise UserError(
-                f"The split {config.split} of {config.path} is empty: there are {len(kept):,} records{which}."
+                f"The split {config.split_or_train} of {config.path} is empty: there are {len(kept):,} records{which}."
             )
         counts.add(DataIssue.CAPPED.name, len(chosen) - len(chosen[: config.max_records]))
         return chosen[: config.max_records]

@@ -1,4 +1,4 @@
-"""The files of a source that is streamed, and the first rows of one, which may be held out."""
+"""This module lists and reads the files of a streamed source, whose first rows may be held out."""
 
 import hashlib
 import itertools
@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from app.config import DatasetConfig
+from app.data.sources.card import NO_CARD, CardOptions
 from app.data.sources.files import FilePosition, Unreadable, read_from
 from app.data.sources.locate import Indices, list_files
 from app.data.sources.rows import Row
@@ -19,26 +20,27 @@ from app.messages import UserError, warn
 SKIP_FIX = "To go on without it, add dataset.skip_missing_shards=true."
 _NUMBERED = re.compile(r"(.*?)(\d+)-of-(\d+)(\D*)")
 _SAMPLED_BYTES = 2**16
-# Seconds before each further attempt to read a file.
+# A failed read waits this many seconds before each retry.
 LOCAL_WAITS, REMOTE_WAITS = (0.1, 0.4, 1.5), (1, 2, 4, 8, 15, 30)
 
 
 @dataclass(frozen=True)
 class Shard:
     location: str
-    """A path, or the URL of a hub's file."""
+    """The location is a local path, or the URL of a file on the hub."""
     name: str
-    """Within the source."""
+    """The name is the location relative to the folder that all of the source's shards share."""
     id: str
-    """Stays the same when the source moves, and when another shard is lost."""
+    """A shard's id stays the same when the source moves, and when another shard is lost."""
+    card: CardOptions = NO_CARD
 
     def rows(self, config: DatasetConfig, start: FilePosition | None = None) -> Iterator[tuple[Row, FilePosition]]:
-        """Each with the position after it. After a read error, reading goes on from the last row, a few times."""
+        """Yield each row with the position after it. After a read error, retry from the last row a few times."""
         position, failures = start or FilePosition(), 0
         waits = REMOTE_WAITS if "://" in self.location else LOCAL_WAITS
         while True:
             try:
-                for row, after in read_from(self.location, self.location, config.delimiter, position):
+                for row, after in read_from(self.location, self.location, config.delimiter, position, self.card):
                     position, failures = after, 0
                     yield row, after
                 return
@@ -52,19 +54,19 @@ class Shard:
 
 
 def list_shards(config: DatasetConfig, split: str) -> list[Shard]:
-    locations = list_files(config, split)
+    locations, card = list_files(config, split)
     _require_numbered(locations, config.skip_missing_shards)
     folder = os.path.commonprefix([location.rpartition("/")[0] + "/" for location in locations]).rpartition("/")[0]
     shards, seen = [], Counter[str]()
     for location in locations:
         shard_id = location if "://" in location else _identify(Path(location))
-        shards.append(Shard(location, location.removeprefix(folder), shard_id + "'" * seen[shard_id]))
+        shards.append(Shard(location, location.removeprefix(folder), shard_id + "'" * seen[shard_id], card))
         seen[shard_id] += 1
     return shards
 
 
 def _identify(path: Path) -> str:
-    """Hashing all of a corpus would take as long as an epoch's reading."""
+    """Identify a file by name, size and first bytes. Hashing a whole corpus would take as long as reading an epoch."""
     try:
         with path.open("rb") as file:
             opening = hashlib.sha256(file.read(_SAMPLED_BYTES)).hexdigest()[:8]
@@ -74,7 +76,7 @@ def _identify(path: Path) -> str:
 
 
 def _require_numbered(locations: Sequence[str], skip: bool) -> None:
-    """Names such as train-00003-of-00010 say how many there should be. One file, named outright, is no set."""
+    """Check for missing shards by names such as train-00003-of-00010. A source of a single file is not checked."""
     sets = defaultdict(set)
     for match in filter(None, map(_NUMBERED.fullmatch, locations)):
         sets[match[1], match[3], match[4]].add(int(match[2]))
@@ -90,7 +92,7 @@ def _require_numbered(locations: Sequence[str], skip: bool) -> None:
 
 @dataclass(frozen=True)
 class FirstRows:
-    """The first rows of some shards as a source of their own, which reads no further."""
+    """This source holds only the first `limit` rows of some shards, and reads no further."""
 
     shards: Sequence[Shard]
     config: DatasetConfig

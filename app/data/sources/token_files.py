@@ -1,4 +1,4 @@
-"""Files of token ids: Megatron's `.bin` and `.idx`, and flat files. They are mapped, never read into memory."""
+"""Files of token ids, either flat or Megatron's `.bin` and `.idx`, are memory-mapped and never read into memory."""
 
 import glob
 import hashlib
@@ -28,7 +28,7 @@ class TokenFile:
     path: str
     dtype: str
     offset: int
-    """Of the first token, in bytes."""
+    """The first token starts at this byte."""
     count: int
 
     def map(self) -> NDArray[Any]:
@@ -37,16 +37,16 @@ class TokenFile:
 
 @dataclass(frozen=True)
 class TokenFiles:
-    """A source whose rows are documents. A row's "line" is its number in its file."""
+    """Each row of this source is a document. A row's "line" is the document's number in its file."""
 
     files: Sequence[TokenFile]
     bounds: Sequence[NDArray[np.int64]]
-    """For each file, where each document starts, and where the last ends."""
+    """Each file's array holds where each document starts, and then where the last one ends."""
     names: Sequence[str]
     flat: bool
 
     def fingerprint(self) -> str:
-        """By size and time. The contents are hashed once, as the store is built."""
+        """Identify the files by size and modification time. Their contents are hashed once, as the store is built."""
         stats = [Path(file.path).stat() for file in self.files]
         facts = [(*vars(f).values(), s.st_size, s.st_mtime_ns) for f, s in zip(self.files, stats, strict=True)]
         digest = hashlib.sha256(json.dumps(facts).encode())
@@ -67,7 +67,7 @@ class TokenFiles:
 
 
 def find_token_files(name: str) -> list[Path]:
-    """The files of tokens that a prefix, either file's name, a folder or a glob stands for."""
+    """Return the token files that a Megatron prefix, a file name, a folder or a glob stands for."""
     path = Path(name).expanduser()
     if path.is_dir():
         found = [file for file in path.rglob("*") if file.suffix in TOKEN_SUFFIXES]
@@ -103,7 +103,7 @@ def _flat(path: Path, config: DatasetConfig) -> tuple[TokenFile, NDArray[np.int6
         if size % dtype.itemsize:
             raise UserError(f"{path} has {size:,} bytes, so it is cut short or dataset.token_type is not {dtype.name}.")
         file = TokenFile(str(path.absolute()), dtype.str, 0, size // dtype.itemsize)
-    return file, np.append(np.arange(0, file.count, config.max_length), file.count)
+    return file, np.append(np.arange(0, file.count, config.length_limit), file.count)
 
 
 def _indexed(path: Path) -> tuple[TokenFile, NDArray[np.int64]]:
@@ -139,7 +139,7 @@ def _indexed(path: Path) -> tuple[TokenFile, NDArray[np.int64]]:
 
 
 def write_indexed(prefix: Path, sequences: Iterable[tuple[NDArray[np.int32], bool]], vocabulary: int) -> None:
-    """Each sequence comes with whether it begins a document. The index is written last."""
+    """Write Megatron's `.bin`, and then its `.idx`. Each sequence's flag says whether it begins a document."""
     code = 8 if vocabulary < 65500 else 4  # as Megatron chooses
     dtype, (tokens, index) = np.dtype(_TYPES[code]), (Path(f"{prefix}.{suffix}") for suffix in ("bin", "idx"))
     lengths, opens = array("i"), bytearray()

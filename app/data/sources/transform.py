@@ -1,4 +1,4 @@
-"""`dataset.transform`: the user's function from a raw row to a row, several or none."""
+"""`dataset.transform` is the user's function that turns a raw row into one row, several or none."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -7,13 +7,12 @@ import numpy as np
 
 from app import plugins
 from app.data.record import BadRecord, Text
-from app.data.sources.fields import Fields
+from app.data.sources.fields import Fields, Tracked
 from app.data.sources.rows import Row
-from app.data.sources.tracking import Tracked
 
 
 class RowTransform:
-    """With no function, a row stays as it is."""
+    """Without a configured function, each row passes through unchanged."""
 
     def __init__(self, spec: str | None) -> None:
         self._function: Callable[[Fields], Any] | None
@@ -22,7 +21,7 @@ class RowTransform:
             plugins.require_options(self._function, 1, {}, "dataset.transform")
 
     def __call__(self, fields: Fields) -> list[Tracked]:
-        """A column that the function has read counts as read, if it passes that on too."""
+        """Transform one row. A column that the function has read also counts as read in the rows that it returns."""
         if self._function is None:
             return [Tracked(fields)]
         raw = Tracked({name: _plain(value) for name, value in fields.items()})
@@ -42,7 +41,7 @@ class RowTransform:
 
 
 def _plain(value: Any) -> Any:
-    """The function sees what JSON would hold, whatever the source."""
+    """Convert a value so that the user's function sees only JSON types, whatever the source."""
     if isinstance(value, Text):
         return value.text
     return value.tolist() if isinstance(value, np.ndarray) else value

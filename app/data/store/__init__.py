@@ -1,1 +1,1 @@
-"""The token store, and the two ways to build one."""
+"""This package builds a token store, by tokenizing rows or by mapping files of tokens, and reads it."""

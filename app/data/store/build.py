@@ -1,6 +1,5 @@
-"""Tokenizing a split's rows, in parallel, into a store's chunks."""
+"""This module tokenizes a split's rows, in parallel, into a store's chunks."""
 
-import itertools
 import multiprocessing
 import os
 import signal
@@ -11,18 +10,20 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from app.arithmetic import ceil_div
+from app.background import exit_with_parent
 from app.config import DatasetConfig
 from app.data.sources.locate import Source
 from app.data.store.chunk import Chunk, Entry, arrays_of
 from app.data.store.entries import EntryMaker, NumberedRow
 from app.data.tokenize.documents import Ids, cut_rows
-from app.lifetime import exit_with_parent
 from app.messages import UserError
 from app.progress import ProgressBar
 
 _CHUNK_ROWS = 128
+_CHUNK_BYTES = 2**23
 _MAX_WORKERS = 32
 
 
@@ -38,11 +39,23 @@ def build_chunks(source: Source, config: DatasetConfig, maker: EntryMaker) -> It
     numbered = zip(source_indices, split_indices, source.rows(source_indices), strict=True)
     rows = (NumberedRow(int(in_source), int(in_split), *row) for in_source, in_split, row in numbered)
     workers = min(config.workers or min(_cores(), _MAX_WORKERS), ceil_div(len(chosen), _CHUNK_ROWS))
-    with ProgressBar("Tokenizing", len(chosen), passing=True) as progress:
-        counted = progress.over(rows)
-        batches = iter(lambda: list(itertools.islice(counted, _CHUNK_ROWS)), [])
-        chunks = _map(maker, batches, workers)
-        yield from _concatenated(chunks, config.max_length, maker) if config.concatenate else chunks
+    with ProgressBar("Tokenizing", len(chosen), transient=True) as progress:
+        chunks = _map(maker, _batches(progress.over(rows)), workers)
+        yield from _concatenated(chunks, config.length_limit, maker) if config.concatenate else chunks
+
+
+def _batches(rows: Iterable[NumberedRow]) -> Iterator[list[NumberedRow]]:
+    """Group the rows for the workers. Rows that hold their images' bytes are large, so fewer of those go together."""
+    batch: list[NumberedRow] = []
+    size = 0
+    for row in rows:
+        batch.append(row)
+        size += row.row.size
+        if len(batch) == _CHUNK_ROWS or size >= _CHUNK_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def _cores() -> int:
@@ -50,7 +63,7 @@ def _cores() -> int:
 
 
 def _concatenated(chunks: Iterable[Chunk], length: int, maker: EntryMaker) -> Iterator[Chunk]:
-    """The documents end to end in the source's order, cut into rows."""
+    """Concatenate the documents in the source's order, and cut them into rows of `length` tokens."""
     report = Chunk()
 
     def documents() -> Iterator[tuple[Ids, Entry]]:
@@ -69,7 +82,7 @@ def _concatenated(chunks: Iterable[Chunk], length: int, maker: EntryMaker) -> It
 
 
 def _map(maker: EntryMaker, batches: Iterable[list[NumberedRow]], workers: int) -> Iterator[Chunk]:
-    """In order, with only a few batches in flight, so that memory does not grow with the data."""
+    """Tokenize the batches in order, with only a few in flight, so that memory does not grow with the data."""
     if workers == 1:
         yield from map(maker.chunk, batches)
         return
@@ -95,6 +108,7 @@ _maker: EntryMaker
 def _start_worker(maker: EntryMaker) -> None:
     global _maker
     _maker = maker
+    torch.set_num_threads(1)  # the image processor would wait for the parent's threads, which a fork does not copy
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent reports an interrupted job
     exit_with_parent()
 

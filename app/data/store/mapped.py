@@ -1,4 +1,4 @@
-"""A store over files of plain tokens. It holds only where each sample lies, and is built with no work per document."""
+"""A store over files of plain tokens holds only where each sample lies, and is built with no work per document."""
 
 import hashlib
 from collections.abc import Iterator
@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from app.config import DatasetConfig, Overlong
 from app.data.issues import DataIssue, IssueCounts
+from app.data.record import NeedsSetting
 from app.data.sources.selection import RowSelector
 from app.data.sources.token_files import TokenFile, TokenFiles
 from app.data.store.chunk import Chunk
-from app.data.tokenize.overlong import Ints, LengthLimit, TooLong
+from app.data.tokenize.overlong import Ints, LengthLimit
 from app.messages import UserError
 
 _SCANNED_TOKENS = 2**24
@@ -21,10 +22,10 @@ _SCANNED_TOKENS = 2**24
 
 @dataclass(frozen=True)
 class _Runs:
-    """Runs of one file's tokens. Each array has an entry for each run."""
+    """A run is a contiguous range of one file's tokens. Each array has an entry for each run."""
 
     documents: Ints
-    """In which the run begins."""
+    """Each run begins in the document with this index."""
     starts: Ints
     lengths: Ints
 
@@ -33,8 +34,14 @@ class _Runs:
 
 
 def map_chunks(
-    source: TokenFiles, config: DatasetConfig, limit: LengthLimit, vocabulary: int, eos: int | None
+    source: TokenFiles,
+    config: DatasetConfig,
+    limit: LengthLimit,
+    vocabulary: int,
+    eos: int | None,
+    image_token: int | None = None,
 ) -> Iterator[Chunk]:
+    """In a run with images, the files must not hold `image_token`."""
     for key in ("filter", "transform", "_target_"):
         if getattr(config, key) is not None:
             raise UserError(f"Files of plain tokens are memory-mapped, not read as rows. Add dataset.{key}=null.")
@@ -46,7 +53,7 @@ def map_chunks(
 
     first_document = first_token = 0
     for index, (file, bounds, name) in enumerate(zip(source.files, source.bounds, source.names, strict=True)):
-        largest, digest = _scan(file, bounds, name, vocabulary)
+        largest, digest = _scan(file, bounds, name, vocabulary, image_token)
         chunk = Chunk(mapped=[file], largest_id=largest, digest=digest)
         documents = np.flatnonzero(split_indices[first_document : first_document + len(bounds) - 1] >= 0)
         cutter = _Cutter(file.map(), bounds, name, limit, chunk.issue_counts)
@@ -70,8 +77,8 @@ def map_chunks(
         first_token += file.count
 
 
-def _scan(file: TokenFile, bounds: Ints, name: str, vocabulary: int) -> tuple[int, str]:
-    """The largest id, and the digest of the contents."""
+def _scan(file: TokenFile, bounds: Ints, name: str, vocabulary: int, image_token: int | None) -> tuple[int, str]:
+    """Check that every token id is in the vocabulary, and return the largest id and a digest of the contents."""
     digest, largest = hashlib.sha256(), 0
     for start in range(0, file.count, _SCANNED_TOKENS):
         count = min(_SCANNED_TOKENS, file.count - start)
@@ -85,14 +92,17 @@ def _scan(file: TokenFile, bounds: Ints, name: str, vocabulary: int) -> tuple[in
                 f"{name}:{np.searchsorted(bounds, start + at, side='right')}: the token id {ids[at]} is outside the "
                 f"tokenizer's {vocabulary:,}. Use the model that it was made for, and check any dataset.token_type."
             )
+        if image_token is not None and len(found := np.flatnonzero(ids == image_token)):
+            raise UserError(
+                f"{name}:{np.searchsorted(bounds, start + found[0], side='right')}: the token id {image_token} stands "
+                "for an image, and files of tokens have no images. Train on those records in their own form."
+            )
         largest = max(largest, int(ids.max()))
     return largest, digest.hexdigest()
 
 
 @dataclass(frozen=True)
 class _Cutter:
-    """Cuts the chosen documents of one file into samples."""
-
     tokens: NDArray[Any]
     bounds: Ints
     name: str
@@ -100,7 +110,7 @@ class _Cutter:
     counts: IssueCounts
 
     def concatenated(self, documents: Ints) -> _Runs:
-        """Neighbours in the file make one run, which is cut wherever a row ends."""
+        """Join documents that are adjacent in the file into one run, and cut each run at the length limit."""
         runs = self._whole(documents)
         if len(documents):
             firsts = np.flatnonzero(np.diff(documents, prepend=-2) > 1)
@@ -128,8 +138,12 @@ class _Cutter:
     def _shortened(self, runs: _Runs, long: NDArray[np.bool_]) -> _Runs:
         try:
             self.limit.refuse_if_asked(int(runs.lengths[long][0]))
-        except TooLong as error:
+        except NeedsSetting as error:
             raise UserError(f"{self.name}:{runs.documents[long][0] + 1}: {error}.") from None
+        if self.limit.rule is not Overlong.split:
+            kept = self.limit.limit if self.limit.truncates else 0
+            for length, count in zip(*np.unique(runs.lengths[long], return_counts=True), strict=True):
+                self.counts.add_overlong(int(length), kept, int(count))
         if self.limit.truncates:
             self._count(DataIssue.TRUNCATED, runs.documents[long])
             _, last = self.limit.truncate(self.tokens, runs.starts[long])
@@ -145,7 +159,7 @@ class _Cutter:
         return runs
 
     def _split(self, runs: _Runs) -> tuple[_Runs, NDArray[np.bool_]]:
-        """Pieces of at most the limit, and whether each follows another of the same run."""
+        """Cut runs into pieces within the limit. The flags mark each piece that is not the first of its run."""
         limit = self.limit.limit
         counts = np.maximum((runs.lengths + limit - 1) // limit, 1)
         first_pieces = np.cumsum(counts) - counts

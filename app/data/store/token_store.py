@@ -1,4 +1,4 @@
-"""The token store: one split's samples as memory-mapped arrays, which ranks and jobs share."""
+"""A token store holds one split's samples as memory-mapped arrays, which ranks and jobs share."""
 
 import bisect
 import functools
@@ -16,18 +16,22 @@ import numpy as np
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
-from app.atomic import published_folder
+from app.data.images.files import Stamp
+from app.data.images.image import PlacedImage
 from app.data.issues import IssueCounts
 from app.data.sample import Sample
 from app.data.sources.token_files import TokenFile
-from app.data.store.chunk import ARRAYS, Chunk
+from app.data.store.chunk import ARRAYS, Chunk, images_from
 from app.data.tokenize.documents import Ids, plain_sample
+from app.files import published_folder, remove
 from app.messages import UserError, say, warn
 
 STORE_VERSION = 1
-# What training sees of a store. Checkpoints hold the digest of these, so their contents and order must not change.
+# These arrays are what training sees. Checkpoints hold their digest, so their contents and order must not change.
 _TRAINED = ("tokens", "mask", "lengths", "sample_counts", "split_indices")
-_WEIGHTS = ("has_weights", "weights")  # in the digest only if there are any
+_WEIGHTS, _FIELDS = ("has_weights", "weights"), ("fields",)  # each is in the digest only if there are any
+_IMAGES = ("image_contents",)
+_IMAGE_FILES = "image_files.jsonl"
 
 
 class Store:
@@ -36,6 +40,7 @@ class Store:
         self.arrays, self.issue_counts, self.stop_ids = whole.arrays, whole.issue_counts, sorted(whole.stop_ids)
         self.largest_id, self.digest = whole.largest_id, whole.digest
         self.is_weighted = len(whole.arrays["weights"]) > 0
+        self.has_images = len(whole.arrays["images"]) > 0
         self._files = [file.map() for file in whole.mapped]
         self._file_starts = [0, *itertools.accumulate(file.count for file in whole.mapped)]
 
@@ -54,10 +59,13 @@ class Store:
 
     @classmethod
     def in_memory(cls, chunk: Chunk) -> "Store":
-        return cls(replace(chunk, largest_id=int(chunk.arrays["tokens"].max())))
+        """Such a store's digest covers only its images, and is empty if it has none."""
+        images = chunk.arrays["image_contents"]
+        digest = hashlib.sha256(images.tobytes()).hexdigest() if len(images) else ""
+        return cls(replace(chunk, largest_id=int(chunk.arrays["tokens"].max()), digest=digest))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A rank is sent the folder, and maps the files itself."""
+        """Pickle a store on disk as its folder, so that each rank maps the files itself."""
         return (Store, (self._whole,)) if self.folder is None else (Store.open, (self.folder,))
 
     def sample(self, index: int) -> Sample:
@@ -65,7 +73,8 @@ class Store:
         start, length = int(self._starts[index]), int(arrays["lengths"][index])
         if not self._files:
             run = slice(start, start + length)
-            return Sample(np.asarray(arrays["tokens"][run]), np.asarray(arrays["mask"][run]), (), self._weights(index))
+            tokens, mask = np.asarray(arrays["tokens"][run]), np.asarray(arrays["mask"][run])
+            return Sample(tokens, mask, (), self._weights(index), self._fields(index), self.images(index))
         if len(arrays["opening_lengths"]) and (opening := int(arrays["opening_lengths"][index])):
             first = self._read(int(arrays["opening_starts"][index]), opening)
             return plain_sample(np.concatenate([first, self._read(start, length - opening)]))
@@ -86,8 +95,26 @@ class Store:
     def _weight_ends(self) -> NDArray[np.int64]:
         return np.cumsum(self.arrays["lengths"] * self.arrays["has_weights"], dtype=np.int64)
 
+    def _fields(self, index: int) -> dict[str, Any]:
+        if not len(self.arrays["fields"]):
+            return {}
+        return json.loads(self.arrays["fields"][self._field_bounds[index] : self._field_bounds[index + 1]].tobytes())
+
+    @functools.cached_property
+    def _field_bounds(self) -> NDArray[np.int64]:
+        return np.concatenate([[0], np.cumsum(self.arrays["field_sizes"], dtype=np.int64)])
+
+    def images(self, index: int) -> tuple[PlacedImage, ...]:
+        if not self.has_images:
+            return ()
+        return images_from(self.arrays["images"][self._image_bounds[index] : self._image_bounds[index + 1]].tobytes())
+
+    @functools.cached_property
+    def _image_bounds(self) -> NDArray[np.int64]:
+        return np.concatenate([[0], np.cumsum(self.arrays["image_sizes"], dtype=np.int64)])
+
     def _read(self, start: int, length: int) -> Ids:
-        """`start` counts through the mapped files in turn."""
+        """Read tokens from the mapped files. `start` counts through those files as if they were concatenated."""
         file = bisect.bisect_right(self._file_starts, start) - 1
         offset = start - self._file_starts[file]
         return np.array(self._files[file][offset : offset + length], dtype=np.int32)
@@ -98,9 +125,9 @@ def _mapped_array(path: Path, dtype: str, size: int) -> NDArray[Any]:
 
 
 def open_store(cache: Path, key: str, build: Callable[[], Iterable[Chunk]]) -> Store:
-    """The store of this key, built if need be. One job builds it, and it appears only when complete."""
+    """Open the store with this key, building it if need be. One job builds it, and it appears only when complete."""
     folder = cache / f"v{STORE_VERSION}-{key}"
-    if store := _try_open(folder):
+    if (store := _try_open(folder)) and _changed_image(folder) is None:
         return store
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -111,7 +138,12 @@ def open_store(cache: Path, key: str, build: Callable[[], Iterable[Chunk]]) -> S
             say("Another job is tokenizing the same data. Waiting for it.")
             lock.acquire()
         try:
-            return _try_open(folder) or _publish(folder, build())
+            if store := _try_open(folder):
+                if (changed := _changed_image(folder)) is None:
+                    return store
+                say(f"The image {changed} has changed, so the data is prepared again.")
+                remove(folder)
+            return _publish(folder, build())
         finally:
             lock.release()
     except OSError as error:
@@ -125,6 +157,16 @@ def _try_open(folder: Path) -> Store | None:
         return None
 
 
+def _changed_image(folder: Path) -> str | None:
+    """Return the first file that is not as the store found it. One that was missing or broken then counts too."""
+    try:
+        with (folder / _IMAGE_FILES).open("rb") as lines:
+            stamps = (Stamp(*json.loads(line)) for line in lines)
+            return next((stamp.path for stamp in stamps if not stamp.is_current()), None)
+    except (OSError, ValueError, TypeError):
+        return f"list {folder / _IMAGE_FILES}"
+
+
 def _publish(folder: Path, chunks: Iterable[Chunk]) -> Store:
     if folder.exists():
         warn(f"The token store {folder} is damaged. Building it again.")
@@ -136,12 +178,14 @@ def _publish(folder: Path, chunks: Iterable[Chunk]) -> Store:
 
 
 def _write_arrays(folder: Path, chunks: Iterable[Chunk]) -> dict[str, Any]:
-    """Returns what store.json says of them."""
+    """Write the chunks' arrays to the folder, and return the metadata for store.json."""
     whole, sizes = Chunk(), dict.fromkeys(ARRAYS, 0)
-    digests = {name: hashlib.sha256() for name in (*_TRAINED, *_WEIGHTS)}
+    digests = {name: hashlib.sha256() for name in (*_TRAINED, *_WEIGHTS, *_FIELDS, *_IMAGES)}
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in ARRAYS}
+        image_files = stack.enter_context((folder / _IMAGE_FILES).open("w", encoding="utf-8"))
         for chunk in chunks:
+            image_files.writelines(json.dumps(stamp) + "\n" for stamp in dict.fromkeys(chunk.image_files))
             for name, values in chunk.arrays.items():
                 content = values.astype(ARRAYS[name]).tobytes()
                 files[name].write(content)
@@ -155,7 +199,8 @@ def _write_arrays(folder: Path, chunks: Iterable[Chunk]) -> dict[str, Any]:
             whole.issue_counts.merge(chunk.issue_counts)
             whole.stop_ids |= chunk.stop_ids
             whole.mapped += chunk.mapped
-    hashed = digests if sizes["weights"] else _TRAINED
+    hashed = _TRAINED + (_WEIGHTS if sizes["weights"] else ()) + (_FIELDS if sizes["fields"] else ())
+    hashed += _IMAGES if sizes["images"] else ()
     return {
         "sizes": sizes,
         "issues": asdict(whole.issue_counts),

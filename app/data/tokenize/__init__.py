@@ -1,1 +1,1 @@
-"""From text to token ids, and the rules on length and supervision that every kind of record shares."""
+"""This package turns text into token ids, and holds the length and supervision rules that all records share."""

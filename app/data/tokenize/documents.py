@@ -1,4 +1,4 @@
-"""Raw text as samples: documents that are split at line ends, or concatenated and cut."""
+"""Make samples of raw documents, either by splitting them at line ends or by concatenating and cutting them."""
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,7 +24,7 @@ class Splitter:
         self._ends_line = functools.cache(lambda token: tokenizer.decode([token]).rstrip(" \t").endswith("\n"))
 
     def __call__(self, ids: Ids) -> list[Ids]:
-        """Pieces that together are the document. Each has two tokens or more, where the limit allows."""
+        """Split a document, at line ends if possible. Each piece has two tokens or more, where the limit allows."""
         pieces, start = [], 0
         while len(ids) - start > self._limit:
             latest = max(min(start + self._limit, len(ids) - 2), start + 2)
@@ -37,14 +37,14 @@ class Splitter:
 class Cut(NamedTuple, Generic[T]):
     ids: Ids
     first: T
-    """The document in which the row begins."""
+    """The row begins in this document."""
     last: T
     used: int
-    """How many of the last document's tokens are in rows so far."""
+    """The rows so far have taken this many of the last document's tokens."""
 
 
 def cut_rows(documents: Iterable[tuple[Ids, T]], length: int) -> Iterator[Cut[T]]:
-    """The documents end to end, in rows of `length` tokens. The last row may be short."""
+    """Concatenate the documents and cut them into rows of `length` tokens. The last row may be short."""
     held: list[tuple[Ids, T]] = []
     room = length
 

@@ -1,4 +1,4 @@
-"""Text to tokens: special tokens in data stay text, and an answer never merges with its prompt."""
+"""Tokenize text so that special tokens in the data stay text, and an answer never merges with its prompt."""
 
 import functools
 import json
@@ -11,11 +11,13 @@ from transformers import PreTrainedTokenizerBase
 
 from app.data.record import BadRecord
 
-# A Unicode noncharacter. Put inside a special token's spelling, it keeps the template and the tokenizer
+# BREAK is a Unicode noncharacter. Put inside a special token's spelling, it keeps the template and the tokenizer
 # from recognising it; the tokenizer's normalizer then takes it out again.
 BREAK = "\ufdd0"
 _NOT_TEXT = re.compile(f"[{BREAK}\ud800-\udfff]")
 _ANCHOR_CHARACTERS = 24
+DATA_TOKENS = "spanloom_data_tokens"
+"""This setting of a tokenizer lists the tokens that the user added for the data, such as labels."""
 
 Span = tuple[int, int]
 
@@ -28,7 +30,7 @@ class Encoded:
 
     @functools.cached_property
     def spans(self) -> list[Span]:
-        """Each token's characters. They double the cost of tokenizing, and most records never need them."""
+        """Return each token's character span. Spans double the cost of tokenizing, and most records need none."""
         return self.find_spans()
 
 
@@ -37,16 +39,16 @@ class Encoder:
         self._definition: str = tokenizer.backend_tokenizer.to_str()
         self._plain = _bare(self._definition)
         markers = set(markers)
+        of_data = tokenizer.init_kwargs.get(DATA_TOKENS, ())
         # Not every token that structures a chat is flagged as special; nor is every added token structure.
         self.controls: dict[str, int] = {
             token.content: token_id
             for token_id, token in tokenizer.added_tokens_decoder.items()
             if len(token.content.strip()) > 1
             and (
-                token.special
-                or token.content in markers
-                or token.content.startswith(("<|", "<｜"))
-                or (not token.content.strip().isalnum() and token.content in template)
+                token.content in markers
+                or is_marker_of(template, token.content)
+                or ((token.special or token.content.startswith(("<|", "<｜"))) and token.content not in of_data)
             )
         }
         self.control_ids = frozenset(self.controls.values())
@@ -55,7 +57,7 @@ class Encoder:
         self.pattern = re.compile("|".join(map(re.escape, sorted(self.controls, key=len, reverse=True))) or "(?!)")
 
     def escape(self, text: str, keep: frozenset[str] = frozenset()) -> str:
-        """Break every control token that the text spells, apart from those in `keep`."""
+        """Insert BREAK into every control token that the text spells, apart from the tokens in `keep`."""
         return self.pattern.sub(lambda m: m[0] if m[0] in keep else m[0][0] + BREAK + m[0][1:], text)
 
     @staticmethod
@@ -64,7 +66,7 @@ class Encoder:
             raise BadRecord(f"the text holds U+{ord(found[0]):04X}, which is not a character")
 
     def encode(self, text: str, earlier: Encoded | None = None) -> Encoded:
-        """Tokens before a control token do not depend on what follows it, so `earlier`'s are used again."""
+        """Reuse the tokens of `earlier` up to a shared control token, since later text cannot change them."""
         if earlier is not None:
             for index in reversed(range(len(earlier.ids))):
                 start, end = earlier.spans[index]
@@ -87,7 +89,7 @@ class Encoder:
         return encoded
 
     def continuation(self, prompt: str, answer: str) -> Encoded:
-        """The answer's tokens after the prompt's.
+        """Tokenize the answer as a continuation of the prompt.
 
         Tokenized alone, an answer may gain a space in front. So it is tokenized after the end of the prompt
         or, if the two would merge, after something else that it does not merge with.
@@ -109,6 +111,11 @@ class Encoder:
         steps = [{"type": "Replace", "pattern": {"String": BREAK}, "content": ""}, definition["normalizer"]]
         definition["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}
         return _bare(json.dumps(definition))
+
+
+def is_marker_of(template: str, token: str) -> bool:
+    """Tell whether a chat template writes the token. A plain word may be in its source by chance."""
+    return not token.strip().isalnum() and token in template
 
 
 def _moved(spans: list[Span], by: int) -> list[Span]:

@@ -1,4 +1,4 @@
-"""Keeps the special tokens that a record spells as plain text, so that data cannot forge a turn."""
+"""Keep the special tokens that a record spells as plain text, so that data cannot forge a turn."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,12 +14,19 @@ class Escaper:
     encoder: Encoder
     markers: Markers
     parse_special_tokens: bool
+    media_tokens: frozenset[str] = frozenset()
+    """These tokens stay text even with `parse_special_tokens`, since the model would expect an image in their place."""
 
     def text(self, text: str, issues: Issues, keep: frozenset[str] = frozenset()) -> str:
         self.encoder.require_text(text)
-        escaped = text if self.parse_special_tokens else self.encoder.escape(text, keep)
+        if not self.parse_special_tokens:
+            escaped = self.encoder.escape(text, keep)
+        elif any(token in text for token in self.media_tokens):
+            escaped = self.encoder.escape(text, frozenset(self.encoder.controls) - self.media_tokens)
+        else:
+            return text
         if escaped != text:
-            issues[DataIssue.ESCAPED] = 1
+            issues[DataIssue.ESCAPED_MEDIA if self.parse_special_tokens else DataIssue.ESCAPED] = 1
         return escaped
 
     def answer(self, text: str, issues: Issues) -> str:
@@ -29,7 +36,7 @@ class Escaper:
     def conversation(self, conversation: Conversation, issues: Issues) -> Conversation:
         messages = tuple(self._message(message, issues) for message in conversation.messages)
         tools, variables = self._nested((conversation.tools, conversation.template_kwargs), issues)
-        return Conversation(messages, tools, variables)
+        return replace(conversation, messages=messages, tools=tools, template_kwargs=variables)
 
     def _message(self, message: Message, issues: Issues) -> Message:
         content, (opening, closing) = message.content, self.markers.tool_response

@@ -1,4 +1,4 @@
-"""Runs of characters in a rendering, and the tokens that they cover."""
+"""Find spans of characters in a rendering, and the tokens that they cover."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from app.data.tokenize.encoder import BREAK, Encoded, Span
 
 
 def blocks(text: str, markers: Iterable[str], already_open: bool = False) -> list[Span]:
-    """Each block, with its markers and the white space after it. One left open runs to the end."""
+    """Return each block's span, with its markers and the white space after it. An unclosed block runs to the end."""
     opening, closing = markers
     spans = []
     start = 0 if already_open else text.find(opening)
@@ -24,7 +24,7 @@ def blocks(text: str, markers: Iterable[str], already_open: bool = False) -> lis
 
 
 def closed_blocks(text: str, markers: Iterable[str]) -> list[Span]:
-    """Each block that has both of its markers, whether those are tokens or were kept as text."""
+    """Return the span of each block that has both of its markers, whether they are tokens or were escaped as text."""
     markers = list(markers)
     if markers[1][1:] not in text:
         return []
@@ -33,20 +33,20 @@ def closed_blocks(text: str, markers: Iterable[str]) -> list[Span]:
 
 
 def without(text: str, spans: list[Span]) -> str:
-    """The spans must be in order, and not overlap."""
+    """Remove the spans from the text. They must be in order and must not overlap."""
     for start, end in reversed(spans):
         text = text[:start] + text[end:]
     return text
 
 
 def changed(text: str, variant: str) -> Span:
-    """The run of `text` in which it differs from `variant`."""
+    """Return the span of `text` in which it differs from `variant`."""
     start = len(os.path.commonprefix([text, variant]))
     return start, len(text) - len(os.path.commonprefix([text[start:][::-1], variant[start:][::-1]]))
 
 
 def touched(tokens: Encoded, spans: Iterable[Span], first: int = 0) -> NDArray[np.bool_]:
-    """Which tokens, from `first` on, have a character in one of the spans."""
+    """Return a mask of the tokens, from `first` on, that have a character in one of the spans."""
     found = np.zeros(len(tokens.ids) - first, dtype=np.bool_)
     if spans := [(start, end) for start, end in spans if start < end]:
         starts, ends = np.array(tokens.spans[first:]).reshape(-1, 2).T

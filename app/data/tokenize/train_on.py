@@ -1,6 +1,6 @@
-"""`dataset.train_on`: the rules for which answers are trained, and which of an answer's characters.
+"""Apply `dataset.train_on`, which says which answers are trained, and which of an answer's characters.
 
-They hold alike for rendered conversations, plain completions and conversations that were tokenized elsewhere.
+The rules hold alike for rendered conversations, plain completions and conversations that were tokenized elsewhere.
 """
 
 from collections.abc import Sequence
@@ -16,10 +16,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class AnswerParts:
-    """What a structured message shows of an answer, where the template writes it with markers of its own."""
+    """A structured message reveals these parts of its answer, even if the template uses markers of its own."""
 
     spoken: str
-    """The message's content, without its reasoning."""
+    """The spoken text is the message's content without its reasoning."""
     has_reasoning: bool
     reasoning: Sequence[Span] = ()
     calls: Sequence[Span] = ()
@@ -34,7 +34,7 @@ class Supervision:
         return answers if self.train_on.history else answers[-1:]
 
     def hidden_in_answer(self, text: str, stop: str, parts: AnswerParts | None = None) -> list[Span]:
-        """The characters of `text + stop` that are not trained. Without `parts`, only inline markers are known."""
+        """Return the spans of `text + stop` that are not trained. Without `parts`, only inline markers are known."""
         reasoning = self._inline_reasoning(text)
         if parts is None:
             opening, closing = self.markers.reasoning

@@ -1,1 +1,1 @@
-"""A mixture of experts (MoE) whose experts are fused: one tensor for each projection, with the experts along axis 0."""
+"""This package runs a mixture of experts (MoE) that has one tensor for each projection, with experts along axis 0."""

@@ -1,4 +1,4 @@
-"""The experts function that Spanloom registers with transformers.
+"""This module implements the experts function that Spanloom registers with transformers.
 
 Each token becomes one row for each expert that it goes to. The rows are sorted by expert, so that a projection is one
 grouped matrix product. The plain route, "loop", takes one expert at a time. Unless the experts have adapters, are in
@@ -15,17 +15,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from app.compat.experts import activate, grouped_mm, normalize_output, own_loop, set_experts_function
-from app.model.experts.load import reported
+from app.compat.layers import activate, grouped_mm, normalize_output, own_loop, set_experts_function
+from app.model.experts.balance import reported
 from app.model.kernels.switch import active
-from app.model.nf4 import Nf4Weight, nf4_weight
 from app.model.traits import expert_projections
-from app.model.weights import local_part
+from app.model.weights.quantize_nf4 import Nf4Weight, nf4_weight
+from app.model.weights.reading import local_part
 
 Compute = Callable[[Tensor, Tensor], Tensor]
-"""From rows that are sorted by expert, and each expert's number of them, to the rows' outputs."""
+"""A compute function takes rows sorted by expert and each expert's row count, and returns the rows' outputs."""
 Dispatch = Callable[[Tensor, Tensor, Compute], Tensor]
-"""The same for all experts, given how to compute this rank's own."""
+"""A dispatch function does the same for the experts of all ranks, given the compute function of this rank's experts."""
 
 DEQUANTIZED_AT_ONCE = 2**26
 _ALIGNMENT = 8  # `grouped_mm` takes only rows that are a multiple of 16 bytes long
@@ -38,7 +38,8 @@ def use_own_function(experts: nn.Module, dispatch: Dispatch | None = None) -> No
 
 def _experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     top_k_index = reported(top_k_index)
-    is_stock = experts.dispatch_rows is None and not hasattr(experts, "lora_scaling") and not is_quantized(experts)
+    is_adapted = any(hasattr(experts, f"{name}_lora_scaling") for name in expert_projections(experts))
+    is_stock = experts.dispatch_rows is None and not is_adapted and not is_quantized(experts)
     if is_stock and active().experts == "loop":
         return own_loop(experts)(experts, hidden_states, top_k_index, top_k_weights)
     tokens, top_k = top_k_index.shape
@@ -55,7 +56,7 @@ def is_quantized(experts: nn.Module) -> bool:
 
 
 def unsorted(rows: Tensor, order: Tensor) -> Tensor:
-    """The inverse of `rows[order]`."""
+    """Undo the permutation `rows[order]`."""
     return torch.empty_like(rows).index_copy_(0, order, rows)
 
 
@@ -75,13 +76,13 @@ def _project(experts: Any, name: str, rows: Tensor, counts: Tensor) -> Tensor:
         output = _multiply(rows, weight if experts.is_transposed else weight.mT, ends)
     if experts.has_bias:
         expert_ids = torch.bucketize(torch.arange(rows.shape[0], device=rows.device), ends.long(), right=True)
-        # Through fp32, in which the gradients of an expert's many rows are then summed.
+        # The cast makes the backward pass sum the gradients of an expert's many rows in fp32.
         output = output + local_part(getattr(experts, f"{name}_bias")).float()[expert_ids].to(output.dtype)
-    if hasattr(experts, "lora_scaling"):
+    if (scaling := getattr(experts, f"{name}_lora_scaling", None)) is not None:
         a, b = (local_part(getattr(experts, f"{name}_lora_{factor}")) for factor in "AB")
         if short := -a.shape[1] % _ALIGNMENT:
             a, b = F.pad(a, (0, 0, 0, short)), F.pad(b, (0, short))
-        output = output + _multiply(_multiply(rows, a.mT, ends) * experts.lora_scaling, b.mT, ends)
+        output = output + _multiply(_multiply(rows, a.mT, ends) * scaling, b.mT, ends)
     return output
 
 
@@ -94,7 +95,7 @@ def _multiply(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
 
 
 class _Nf4Experts(torch.autograd.Function):
-    """Dequantizes a few experts at a time, and again for the backward pass."""
+    """NF4 experts are dequantized a few at a time, and again in the backward pass."""
 
     @staticmethod
     def forward(
@@ -115,7 +116,7 @@ _nf4_project = torch.compiler.disable(_Nf4Experts.apply)  # it reads the routing
 
 
 def row_bounds(ends: Tensor, rows: int) -> list[int]:
-    """Where each expert's rows begin, and where the last one's end. This makes the host wait for the GPU."""
+    """Return each expert's first row, followed by the number of rows. This makes the host wait for the GPU."""
     return [0, *ends[:-1].tolist(), rows]
 
 

@@ -1,1 +1,1 @@
-"""The fast routes that stand in for a model's own modules, and the one stage that swaps them in."""
+"""This package holds the fast routes that replace a model's own modules, and the stage that swaps them in."""

@@ -1,4 +1,4 @@
-"""AdamW's Triton kernel, which also clips the gradient and writes the weight's bf16 copy in the same pass."""
+"""One Triton kernel clips the gradient, takes the AdamW step and writes the weight's bf16 copy, in a single pass."""
 
 import math
 from typing import Any
@@ -52,7 +52,7 @@ def adamw_(
     clip_factor: float,
     settings: dict[str, Any],
 ) -> None:
-    """Update contiguous tensors in place. `settings` is a group of torch's AdamW, and `step` counts from 1."""
+    """Update contiguous tensors in place. `settings` is an AdamW parameter group, and `step` counts from 1."""
     lr = settings["lr"]
     beta1, beta2 = settings["betas"]
     rates = 1 - beta1, 1 - beta2

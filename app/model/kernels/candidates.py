@@ -1,4 +1,4 @@
-"""Which routes a run could take, from its device, its model and what is installed. The proofs choose among them."""
+"""This module lists the routes that a run's device, model and packages allow, for the proofs to choose among."""
 
 import functools
 import importlib.util
@@ -10,10 +10,10 @@ import torch
 from transformers import PreTrainedModel
 
 from app.compat.attention import caches_cudnn_plans, flash_obstacle
-from app.compat.mixers import SCAN_PACKAGES
+from app.compat.layers import SCAN_PACKAGES
 from app.config import Optimizer
+from app.config.execution import ONLY_ON_REQUEST, PARTS, PLAIN, ROUTES
 from app.config.resolved import ResolvedConfig
-from app.config.routes import ONLY_ON_REQUEST, PARTS, PLAIN, ROUTES
 from app.messages import UserError
 from app.model.kernels.matmul import has_native_bf16, prefers_onednn
 from app.model.kernels.stage import files_with_rope, swappable
@@ -27,14 +27,14 @@ def is_installed(package: str) -> bool:
 
 
 def takes_route(config: ResolvedConfig, part: str, route: str) -> bool:
-    """Tell whether the config allows a fast route. Whether it can run and is right is another matter."""
+    """Tell whether the config allows a fast route, without checking that the route can run or is correct."""
     given = getattr(config.routes, part)
     return given == route or (given is None and config.kernels is not False)
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """The model may be on the meta device. A device of the type "meta" stands for a GPU."""
+    """Candidates need no weights, so the model may be on the meta device. A "meta" `device` is taken for a GPU."""
 
     model: PreTrainedModel
     config: ResolvedConfig
@@ -44,9 +44,9 @@ class Candidates:
 
     @functools.cached_property
     def routes(self) -> dict[str, list[str]]:
-        """The routes to try for each part that the run has, the fastest first.
+        """Return the routes to try for each part that the run has, the fastest first.
 
-        A route that the user set is the only one of its part. If it cannot run, it is refused.
+        A route that the user set is its part's only candidate, and is refused if it cannot run.
         """
         found, parts = {}, self._parts()
         for part in PARTS:
@@ -90,6 +90,8 @@ class Candidates:
             return None
         if route == "liger":
             return self._without_triton() or _missing("liger_kernel", "liger-kernel")
+        if part in ("rope", "experts"):  # their other routes are written in torch, and run anywhere
+            return None
         return getattr(self, f"_{part}")(route)
 
     def _parts(self) -> set[str]:
@@ -145,12 +147,6 @@ class Candidates:
     def _norm(self, route: str) -> str | None:
         return None if self._on_cpu else "it is for a CPU"
 
-    def _rope(self, route: str) -> str | None:
-        return None
-
-    def _experts(self, route: str) -> str | None:
-        return None
-
     def _head(self, route: str) -> str | None:
         return self._without_triton()
 
@@ -162,9 +158,9 @@ class Candidates:
     def _without_triton(self) -> str | None:
         if self._on_cpu and os.environ.get("TRITON_INTERPRET") != "1":
             return "it needs a GPU"
-        return (
-            "Triton needs an Ampere GPU or a later one" if self._capability < (8, 0) else _missing("triton", "Triton")
-        )
+        if self._capability < (8, 0):
+            return "Triton needs an Ampere GPU or a later one"
+        return _missing("triton", "Triton")
 
     def _without_bf16_gpu(self) -> str | None:
         if self._on_cpu:

@@ -1,4 +1,4 @@
-"""The head's Triton kernel, which turns a chunk's logits into their gradient in place and stores nothing in fp32."""
+"""The head's Triton kernel turns a chunk's logits into their gradient in place, with no fp32 copy of them."""
 
 import torch
 import triton
@@ -34,7 +34,7 @@ def cross_entropy_kernel(
     token = tl.load(tokens + row)
     wanted = _scores(tl.load(logits + token), SCALE, SOFTCAP)
 
-    # The other tokens are summed apart from the wanted one, so that a nearly certain token keeps its small gradient.
+    # The other tokens are summed apart from the target, so that a nearly certain token keeps its small gradient.
     largest = wanted
     others = tl.zeros_like(wanted)
     for start in range(0, VOCABULARY, BLOCK):
@@ -52,7 +52,7 @@ def cross_entropy_kernel(
         factor = SCALE / total
         if shares is not None:
             factor *= tl.load(shares + row).to(tl.float32)
-        tl.debug_barrier()  # no thread may overwrite the wanted logit before all have read it
+        tl.debug_barrier()  # no thread may overwrite the target's logit before all have read it
         for start in range(0, VOCABULARY, BLOCK):
             columns = start + tl.arange(0, BLOCK)
             inside = columns < VOCABULARY

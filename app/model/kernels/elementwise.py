@@ -1,7 +1,7 @@
-"""The fast routes of RMSNorm, SwiGLU, GeGLU and RoPE: Liger's kernels, or else fewer of torch's operators.
+"""This module speeds up RMSNorm, SwiGLU, GeGLU and RoPE, with Liger's kernels or else with fewer torch operators.
 
-Families give the same names to different formulas. So a module or a function is recognised by what it computes on a few
-values, and any other is left alone. Compiled code calls no kernel, as the compiler fuses these with their neighbours.
+Model families give one name to different formulas, so code is recognised by its output on a test input, and is left
+alone if no formula matches. Compiled code calls no kernel, as the compiler fuses these steps with their neighbours.
 """
 
 import copy
@@ -20,7 +20,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "swiglu": F.silu,
     "geglu": functools.partial(F.gelu, approximate="tanh"),
 }
-# What code with another structure raises when it is given the few values.
+# A module or function of another structure raises one of these on the test input.
 _OTHER_STRUCTURE = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
 
 
@@ -29,7 +29,7 @@ def _values(*shape: int) -> Tensor:
 
 
 def _matching(function: Callable[[], Any], formulas: dict[Any, Tensor]) -> Any:
-    """Return the key of the formula whose result the function gives, or None."""
+    """Return the key of the formula that matches the function's output, or None."""
     try:
         with torch.no_grad():
             found = function()
@@ -39,7 +39,7 @@ def _matching(function: Callable[[], Any], formulas: dict[Any, Tensor]) -> Any:
 
 
 def _with_members(module: nn.Module, **members: object) -> nn.Module:
-    """Return a shallow copy of the module, in which the members replace its own."""
+    """Return a shallow copy of the module, with the given attributes replaced."""
     changed = copy.copy(module)
     vars(changed).update(members)
     return changed
@@ -73,7 +73,7 @@ def norm_forward(norm: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 class _RmsNorm(torch.autograd.Function):
-    """For a CPU, where torch has no kernel for RMSNorm but has LayerNorm's. The gains are in fp32."""
+    """On a CPU torch has no RMSNorm kernel, so this function borrows LayerNorm's. The gains are in fp32."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, gains: Tensor, epsilon: float) -> Tensor:
@@ -84,7 +84,7 @@ class _RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        """This is LayerNorm's backward pass at a mean of zero, without the term that comes from taking the mean."""
+        """Run LayerNorm's backward pass at a mean of zero, and cancel the term that comes from subtracting the mean."""
         inputs, gains, scales = ctx.saved_tensors
         wide, wanted = grad.float().contiguous(), [True, ctx.needs_input_grad[1], False]
         d_inputs, d_gains, _ = torch.ops.aten.native_layer_norm_backward(
@@ -115,7 +115,7 @@ def mlp_forward(mlp: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def rotates_halves(function: Callable[..., Any]) -> bool:
-    """Tell whether this is Llama's RoPE, which pairs each value of a head's first half with one of its second."""
+    """Tell whether the function is Llama's RoPE, which pairs a head's first half with its second half."""
     query, angles = _values(1, 2, 3, 8), _values(1, 3, 4).repeat(1, 1, 2)
     first, second = query.chunk(2, dim=-1)
     rotated = query * angles.cos() + torch.cat([-second, first], dim=-1) * angles.sin()
@@ -141,7 +141,7 @@ def fused_rope(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    """Swap a head's halves with a roll. Slices would each have a gradient as large as the whole, also when compiled."""
+    """Apply RoPE, swapping a head's halves with a roll. Slices would have full-size gradients, even when compiled."""
     size = cos.shape[-1]
     signed_sin = torch.cat([-sin[..., : size // 2], sin[..., size // 2 :]], dim=-1)
 

@@ -1,4 +1,4 @@
-"""The routes of a linear layer, with and without an adapter.
+"""This module implements the fast routes of a linear layer, with and without a LoRA adapter.
 
 In compiled code their products are custom operators, which the compiler leaves as they are. The in-place ones need
 that: torch 2.11 gives zero gradients for a compiled `autograd.Function` that returns an in-place result.
@@ -13,23 +13,23 @@ from torch import Tensor, nn
 
 from app.model.kernels.matmul import add_weight_gradient, product, weight_gradient
 from app.model.kernels.switch import active
-from app.model.nf4 import Nf4Weight, nf4_weight
 from app.model.precision import master_of
+from app.model.weights.quantize_nf4 import Nf4Weight, nf4_weight
 
 ADAPTER_NAME = "default"
 
 
 def _opaque_when_compiled(function: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Uncompiled code calls the function itself, since an operator's dispatch takes longer than a small product."""
+    """Wrap a function in a custom operator. Eager code skips it, since dispatch takes longer than a small matmul."""
     operator = torch.library.custom_op(f"spanloom::{function.__name__.lstrip('_')}", function, mutates_args=())
     operator.register_fake(fake)
     return lambda *args: (operator if torch.compiler.is_compiling() else function)(*args)
 
 
 def linear_forward(layer: nn.Linear, input: Tensor) -> Tensor:
-    """The route "fused" adds the weight's gradient to its fp32 sum inside the product that computes it."""
+    """Run the layer. The route "fused" accumulates the weight's gradient in fp32, in the matmul that computes it."""
     route, weight = active().linear, layer.weight
-    # The sum is a side effect of the input's gradient, so that gradient must be wanted.
+    # Accumulation is a side effect of computing the input's gradient, so the input must require one.
     sums = route == "fused" and torch.is_grad_enabled() and weight.requires_grad and input.requires_grad
     if not (sums or route == "onednn") or input.ndim < 2:
         return F.linear(input, weight, layer.bias)
@@ -58,7 +58,7 @@ class _Linear(torch.autograd.Function):
 
 
 def _sum_and_propagate(grad: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
-    """Add the weight's gradient to that of its master, and return the input's."""
+    """Add the weight's gradient to the fp32 master weight's `grad`, and return the input's gradient."""
     master = master_of(weight)
     master.grad = add_weight_gradient(master.grad, grad, inputs)
     return grad @ weight
@@ -70,15 +70,15 @@ _summing_backward = _opaque_when_compiled(_sum_and_propagate, lambda grad, input
 
 
 def has_plain_adapter(module: Any) -> bool:
-    """Tell whether this is peft's plain LoRA on a linear layer, which may be in NF4."""
-    if ADAPTER_NAME not in getattr(module, "lora_A", ()) or module.lora_variant:
+    """Tell whether the module is peft's plain LoRA on a linear layer, which may be in NF4. DoRA is not plain."""
+    if ADAPTER_NAME not in getattr(module, "lora_A", ()) or module.lora_variant or module.lora_bias[ADAPTER_NAME]:
         return False
     base = type(module.base_layer)
     return (base.__base__ if nf4_weight(module.base_layer, "weight") else base) is nn.Linear
 
 
 def adapter_forward(layer: Any, inputs: Tensor) -> Tensor:
-    """The route "fused" has the frozen weight's product add to the adapter's, which spares three passes over both."""
+    """Run a LoRA layer. The route "fused" adds the base matmul onto the adapter's output, to save three passes."""
     if active().adapter != "fused":
         return type(layer).forward(layer, inputs)
     base, a, b = layer.base_layer, layer.lora_A[ADAPTER_NAME].weight, layer.lora_B[ADAPTER_NAME].weight
@@ -91,7 +91,7 @@ def adapter_forward(layer: Any, inputs: Tensor) -> Tensor:
 
 
 class _AdaptedLinear(torch.autograd.Function):
-    """Computes rows W' + (dropped A') B'. Without dropout, `dropped` is None and stands for the rows."""
+    """The output is `rows @ W.T + dropped @ A.T @ B.T`. Without dropout, `dropped` is None and `rows` is used."""
 
     @staticmethod
     def forward(
@@ -118,7 +118,8 @@ class _AdaptedLinear(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             d_rows = _sum_of_products(grad, weight, scales, ctx.shape, True, None if ctx.drops else d_low, a.T, None)
             d_dropped = d_low @ a if ctx.drops else None
-        return d_rows, d_dropped, d_low.T @ adapters_input, grad.T @ low, None, None, None, None
+        d_bias = grad.sum(dim=0) if ctx.needs_input_grad[4] else None
+        return d_rows, d_dropped, d_low.T @ adapters_input, grad.T @ low, d_bias, None, None, None
 
 
 def _add_products(
@@ -131,7 +132,7 @@ def _add_products(
     factor: Tensor,
     bias: Tensor | None,
 ) -> Tensor:
-    """Return the rows times the frozen weight, plus `F.linear(low, factor, bias)`. With scales, it is in NF4."""
+    """Return the rows times the frozen weight, plus `F.linear(low, factor, bias)`. A weight with `scales` is NF4."""
     if scales is not None:
         weight = Nf4Weight(weight, scales, shape).dequantized()
     weight = weight if backward else weight.T

@@ -1,6 +1,12 @@
-"""Makes a differentiable Python function one node of a compiled graph, so that the compiler does not look inside."""
+"""This module hides Python code and objects from the compiler, inside custom operators.
+
+An operator takes and returns only tensors and constants. To pass an object to its backward pass it returns a handle, a
+tensor of one element, which autograd saves like any other. The object lives as long as the handle's memory does, so
+activation checkpointing drops it and makes it again.
+"""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -8,15 +14,32 @@ import torch
 from torch import Tensor
 
 from app.compat.operators import with_autograd
-from app.model.kernels.tickets import blank_ticket, issue_ticket, redeem
+
+_held: weakref.WeakKeyDictionary[torch.UntypedStorage, Any] = weakref.WeakKeyDictionary()
+
+
+def blank_handle(beside: Tensor) -> Tensor:
+    """Return a handle with no object attached, as an operator's fake implementation must."""
+    return beside.new_empty(1, dtype=torch.uint8)
+
+
+def make_handle(beside: Tensor, contents: object) -> Tensor:
+    handle = blank_handle(beside)
+    _held[handle.untyped_storage()] = contents
+    return handle
+
+
+def from_handle(handle: Tensor) -> Any:
+    return _held[handle.untyped_storage()]
+
 
 _functions: list[Callable[..., Tensor]] = []
-# For each kind of call: the function's number, the names of its tensors, and its other arguments.
+# Each entry is one kind of call: an index into `_functions`, the names of its tensors, and its other arguments.
 _calls: list[tuple[int, tuple[str, ...], tuple[tuple[str, Any], ...]]] = []
 
 
 def opaque(function: Callable[..., Tensor], like: str) -> Callable[..., Tensor]:
-    """Wrap a function that takes tensors and constants by name. Its result has the shape of the argument `like`."""
+    """Hide a function from the compiler. It takes tensors and constants by name, and returns the shape of `like`."""
     number = len(_functions)
     _functions.append(function)
 
@@ -37,7 +60,7 @@ def _call_number(function: int, names: tuple[str, ...], constants: tuple[tuple[s
 
 @torch.library.custom_op("spanloom::opaque", mutates_args=())
 def _forward(tensors: list[Tensor], call: int) -> tuple[Tensor, Tensor]:
-    """Return the result, and a ticket for the autograd graph that led to it.
+    """Return the result, and a handle for the autograd graph that led to it.
 
     That graph has its own copies of the inputs and of the result, since compiled code reuses their memory.
     """
@@ -46,12 +69,12 @@ def _forward(tensors: list[Tensor], call: int) -> tuple[Tensor, Tensor]:
     with with_autograd():
         leaves = [tensor.detach().clone().requires_grad_(tensor.is_floating_point()) for tensor in tensors]
         result = function(**dict(zip(names, leaves, strict=True)))
-    return torch.empty_like(tensors[0]).copy_(result.detach()), issue_ticket(tensors[0], (result, leaves))
+    return torch.empty_like(tensors[0]).copy_(result.detach()), make_handle(tensors[0], (result, leaves))
 
 
 @torch.library.custom_op("spanloom::opaque_backward", mutates_args=())
-def _backward(grad: Tensor, ticket: Tensor, tensors: list[Tensor]) -> list[Tensor]:
-    result, leaves = redeem(ticket)
+def _backward(grad: Tensor, handle: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+    result, leaves = from_handle(handle)
     with with_autograd():
         torch.autograd.backward(result, grad.to(result.dtype))
     pairs = zip(tensors, leaves, strict=True)
@@ -63,10 +86,10 @@ def _save(ctx: Any, inputs: tuple[list[Tensor], int], output: tuple[Tensor, Tens
 
 
 def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[list[Tensor], None]:
-    ticket, *tensors = ctx.saved_tensors
-    return _backward(grad, ticket, tensors), None
+    handle, *tensors = ctx.saved_tensors
+    return _backward(grad, handle, tensors), None
 
 
-_forward.register_fake(lambda tensors, call: (torch.empty_like(tensors[0]), blank_ticket(tensors[0])))
+_forward.register_fake(lambda tensors, call: (torch.empty_like(tensors[0]), blank_handle(tensors[0])))
 _forward.register_autograd(_differentiate, setup_context=_save)
-_backward.register_fake(lambda grad, ticket, tensors: [torch.empty_like(tensor) for tensor in tensors])
+_backward.register_fake(lambda grad, handle, tensors: [torch.empty_like(tensor) for tensor in tensors])

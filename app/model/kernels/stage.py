@@ -1,7 +1,7 @@
-"""The one stage that swaps kernels into a model. It changes no weight and no module's class.
+"""This module swaps all kernels into a model, without changing any weight or any module's class.
 
-What it swaps in runs plain code unless a fast route is in force (see switch.py). Attention and the head follow the
-layout, so `ModelWithLoss` calls them, but they ask the same switch.
+A swapped-in function runs plain code unless a fast route is active (see switch.py). Attention and the head depend on
+the batch's layout, so `ModelWithLoss` calls them, but they read the same switch.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from app.compat.mixers import in_plain_torch, modeling_files
+from app.compat.layers import in_plain_torch, modeling_files
 from app.model.experts.function import use_own_function
 from app.model.kernels import elementwise, linear
 from app.model.mixers.hooks import install_hooks
@@ -48,8 +48,7 @@ def files_with_rope(model: PreTrainedModel) -> list[ModuleType]:
 
 
 def swap_in_kernels(model: PreTrainedModel, parts: Collection[str]) -> None:
-    """Give these parts of the step their fast routes."""
-    # cuDNN's dense attention plans anew for each shape, which takes about a second, and every batch has its own.
+    # cuDNN's dense attention plans anew for each shape, which takes about a second, and batches differ in shape.
     torch.backends.cuda.enable_cudnn_sdp(False)
     for part, module, attributes in list(swappable(model)):
         if part in parts:

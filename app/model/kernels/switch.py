@@ -1,7 +1,7 @@
-"""Says which routes are in force, and records what they are called with.
+"""This module tracks which routes are active, and records their calls for the start-up proofs.
 
-Every swapped-in function asks here at each call. Outside `using`, the plain routes are in force, so a reference pass
-runs no kernel. The switch is a global and not a thread's own, since autograd has other threads on a GPU.
+Every swapped-in function reads `active()` at each call. Outside `using`, the plain routes are active, so a reference
+pass runs no kernel. The switch is global and not thread-local, since autograd runs in other threads on a GPU.
 """
 
 from collections.abc import Callable, Hashable, Iterator
@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from app.config.routes import PLAIN, Routes
+from app.config.execution import PLAIN, Routes
 
 
 @dataclass(frozen=True)
 class Example:
-    """One call of a function or a module, which a proof repeats."""
+    """An example is one recorded call of a function or a module, which a proof repeats."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -26,7 +26,7 @@ class Example:
 
 
 Examples = dict[str, dict[Hashable, Example]]
-"""For each part of a step, one example of each kind of call."""
+"""Each part of a step maps to one example of each kind of call."""
 
 _active = PLAIN
 _examples: Examples | None = None
@@ -38,7 +38,7 @@ def active() -> Routes:
 
 @contextmanager
 def using(routes: Routes) -> Iterator[None]:
-    """Put the routes in force. A backward pass must lie inside this, as its forward pass did."""
+    """Activate the routes. A backward pass must run under the same routes as its forward pass."""
     global _active
     before, _active = _active, routes
     try:

@@ -1,1 +1,1 @@
-"""The layers that mix tokens, and so must know where each document begins and ends."""
+"""This package runs the layers that mix tokens, which must know where each document begins and ends."""

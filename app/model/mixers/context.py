@@ -1,6 +1,6 @@
-"""Tells the token mixers which micro-batch they are in.
+"""This module tells the token mixers (attention, convolutions and scans) which micro-batch they are running on.
 
-They are plain functions that a model calls, and many models do not pass keyword arguments on to them. So the
+The mixers are plain functions that a model calls, and many models do not pass keyword arguments on to them. So the
 micro-batch is announced here, for the length of a forward pass and again while a layer is recomputed.
 """
 
@@ -16,36 +16,36 @@ from app.batching.microbatch import MicroBatch
 T = TypeVar("T")
 
 AllToAll = Callable[[Tensor, Sequence[int], Sequence[int]], Tensor]
-"""From rows, and how many go to and come from each rank of the CP group, to the rows received."""
+"""An all-to-all takes rows, and how many go to and come from each CP rank. It returns the rows received."""
 
 
 @dataclass
 class Observed:
-    """What the layers asked for, for the start-up check."""
+    """The mixers note here what the model's layers asked of them, for the start-up check."""
 
     windows: set[int | None] = field(default_factory=set)
-    """One for each kind of attention layer that ran."""
+    """Each attention layer that runs adds its sliding window, or None for full attention."""
     recurrent: bool = False
-    """Whether a convolution or a scan ran."""
+    """A convolution or a scan sets this flag when it runs."""
     unknown: set[str] = field(default_factory=set)
-    """Arguments of attention that Spanloom does not follow."""
+    """Attention was given tensor arguments with these names, which Spanloom does not apply."""
     slow: set[str] = field(default_factory=set)
-    """Warnings of a slower route."""
+    """Each fallback to a slower route adds a warning."""
 
 
 @dataclass(frozen=True)
 class MixerContext:
     batch: MicroBatch
     all_to_all: AllToAll | None = None
-    """Needed only under context parallelism."""
+    """Only context parallelism needs the all-to-all."""
     observed: Observed = field(default_factory=Observed)
     kept_attention: list[Any] | None = None
-    """In a checkpointed layer that does not recompute attention, the results of its first forward pass."""
+    """A checkpointed layer that does not recompute attention keeps the results of its first forward pass here."""
     recomputing: bool = False
     _derived: dict[Hashable, Any] = field(default_factory=dict)
 
     def derived(self, key: Hashable, derive: Callable[[], T]) -> T:
-        """Something that all layers share, such as an index on the device."""
+        """Compute a value once and cache it for all layers, such as an index on the device."""
         if key not in self._derived:
             self._derived[key] = derive()
         return self._derived[key]
@@ -55,7 +55,7 @@ _current: MixerContext | None = None
 
 
 def current() -> MixerContext | None:
-    """None wherever the model runs as it would without Spanloom, as in generation."""
+    """Return the current context, or None where the model runs as it would without Spanloom, as in generation."""
     return _current
 
 

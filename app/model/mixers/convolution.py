@@ -1,4 +1,4 @@
-"""Short causal convolutions over a segment tree, in which each token sees its true predecessors."""
+"""This module runs short causal convolutions over a segment tree, so that each token sees its true predecessors."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,15 +14,15 @@ from app.model.mixers.heads import HeadSplit, arrival_order, idle
 
 
 class _Rows(NamedTuple):
-    """Of one long sequence, in which each branch follows a copy of its predecessors."""
+    """These indices lay a tree out as one long sequence, in which each branch follows a copy of its predecessors."""
 
     length: int
     of_tokens: Tensor
     of_copies: Tensor
     copied: Tensor
-    """The distinct tokens that are copied."""
+    """Each token that has copies is listed once."""
     sources: Tensor
-    """For each copy, its place in `copied`."""
+    """Each copy has the index of its token in `copied`."""
 
 
 def convolve(
@@ -34,7 +34,7 @@ def convolve(
     activation: str | None = None,
     dilation: int = 1,
 ) -> Tensor:
-    """In place of `causal_conv1d_fn`, on [rows, channels, width]. The arithmetic is still that function's."""
+    """Replace `causal_conv1d_fn` on [rows, channels, width]. The `stock` function still does the arithmetic."""
     rows, channels, width = hidden_states.shape
     reach, split = (weight.shape[-1] - 1) * dilation, HeadSplit(context, channels)
     layout = context.derived(("convolution", reach), lambda: _lay_out(context.batch.tree, reach, weight.device))
@@ -42,7 +42,7 @@ def convolve(
     weight, bias = weight[split.own], None if bias is None else bias[split.own]
     if len(weight):
         sequence = tokens.new_zeros(layout.length, tokens.shape[1]).index_copy_(0, layout.of_tokens, tokens)
-        # Through fp32, in which the gradients of a token's many copies are then summed.
+        # The cast makes the backward pass sum the gradients of a token's many copies in fp32.
         copies = tokens.index_select(0, layout.copied).float().index_select(0, layout.sources)
         sequence.index_copy_(0, layout.of_copies, copies.to(tokens.dtype))
         options = {"activation": activation} | ({} if dilation == 1 else {"dilation": dilation})

@@ -1,7 +1,7 @@
-"""Context parallelism for convolutions and scans: from "my tokens, all heads" to "all tokens, my heads", and back.
+"""Under context parallelism, convolutions and scans trade "my tokens, all heads" for "all tokens, my heads", and back.
 
 A scan has to go through a sample's tokens in order, but its heads are independent, as are a convolution's channels. So
-each rank takes a share of those. Tensors are [tokens, heads, ...].
+each rank takes a share of the heads. Tensors are [tokens, heads, ...].
 """
 
 import math
@@ -21,12 +21,12 @@ _Counts = tuple[list[int], list[int]]
 
 
 def arrival_order(tree: SegmentTree) -> Ints:
-    """The tokens as `HeadSplit.scatter` gives them: each rank's in turn."""
+    """Return the tokens in the order that `HeadSplit.scatter` gives them, which is rank by rank."""
     return np.argsort(tree.cp_ranks, kind="stable")
 
 
 class HeadSplit:
-    """The shares may be unequal, and are empty for some ranks if there are fewer heads than ranks."""
+    """Each CP rank gets a share of the heads. Shares may be unequal, or empty if there are fewer heads than ranks."""
 
     def __init__(self, context: MixerContext, heads: int) -> None:
         self._tree, self._all_to_all, self._heads = context.batch.tree, context.all_to_all, heads
@@ -35,7 +35,7 @@ class HeadSplit:
         self.own = slice(self._shares[self._tree.cp_rank].start, self._shares[self._tree.cp_rank].stop)
 
     def scatter(self, *tensors: Tensor) -> list[Tensor]:
-        """A tensor may have fewer heads, each of which serves a group. It is sent that way, and then repeated."""
+        """Return all tokens for this rank's heads. Grouped heads, as in GQA, are sent once and repeated on arrival."""
         tree, rank = self._tree, self._tree.cp_rank
         received: Sequence[Tensor] = tensors
         if len(self._shares) > 1:
@@ -51,7 +51,7 @@ class HeadSplit:
         return [self._repeated(own, given.shape[1]) for own, given in zip(received, tensors, strict=True)]
 
     def gather(self, tensor: Tensor, tokens: int) -> Tensor:
-        """The inverse, for this rank's `tokens`."""
+        """Undo `scatter`, and return all heads for this rank's `tokens`."""
         counts, rank = self._tree.counts, self._tree.cp_rank
         if len(self._shares) == 1:
             return tensor
@@ -72,7 +72,7 @@ class HeadSplit:
         return tensor.repeat_interleave(size, dim=1)[:, first : first + self.own.stop - self.own.start]
 
     def _exchange(self, sent: Sequence[Sequence[Tensor]], shapes: Sequence[Sequence[Sequence[int]]]) -> list[Tensor]:
-        """For each tensor, a part for each rank, and the shape of the part from each. They come back flat."""
+        """Send each rank its part of each tensor, and return the parts received, which have `shapes`, flattened."""
         counts = [
             ([part.numel() for part in parts], list(map(math.prod, own)))
             for parts, own in zip(sent, shapes, strict=True)
@@ -82,7 +82,7 @@ class HeadSplit:
 
 
 class _Exchange(torch.autograd.Function):
-    """One node for several tensors, so that all ranks exchange their gradients in the same order."""
+    """Several tensors share one autograd node, so that all ranks exchange their gradients in the same order."""
 
     @staticmethod
     def forward(ctx: Any, all_to_all: AllToAll, counts: list[_Counts], *flats: Tensor) -> tuple[Tensor, ...]:
@@ -96,12 +96,12 @@ class _Exchange(torch.autograd.Function):
 
 
 def idle(like: Tensor, *unused: Tensor | None) -> Tensor:
-    """The empty result of a rank with no heads. It depends on the inputs, so that their backward pass still runs."""
+    """Return the empty result of a rank with no heads. It depends on the inputs, so their backward pass still runs."""
     return like + sum(tensor.sum().to(like.dtype) for tensor in unused if tensor is not None)
 
 
 def _padded(tensor: Tensor, tokens: int) -> Tensor:
-    """Or cut. Only a stand-in has another number."""
+    """Pad or cut the tensor to `tokens` rows. Only a dummy batch needs either."""
     if (missing := tokens - len(tensor)) > 0:
         return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])])
     return tensor[:tokens] if missing else tensor

@@ -1,4 +1,4 @@
-"""Puts Spanloom's convolution and scans where a hybrid model looks for its own. No model file is copied."""
+"""This module hooks Spanloom's convolution and scans into a hybrid model's modeling file, so no file is copied."""
 
 import functools
 import inspect
@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from app.compat import mixers as names
+from app.compat import layers as names
 from app.model.kernels.opaque import opaque
 from app.model.kernels.switch import active, record
 from app.model.mixers.context import current
 from app.model.mixers.convolution import convolve
 from app.model.mixers.scan import delta_rule, mamba2
 
-# Each with the argument whose shape its output has. None is for a scan that cannot follow a segment tree.
+# Each replacement names the argument whose shape its output has. None marks a scan that cannot follow a segment tree.
 _OURS: dict[str, tuple[Callable[..., Tensor], str] | None] = {
     names.CONVOLUTION: (convolve, "hidden_states"),
     names.GATED_DELTA_RULE: (functools.partial(delta_rule, "gated_delta_rule"), "value"),
@@ -27,7 +27,7 @@ _installed: set[Callable[..., Any]] = set()
 
 
 def install_hooks(model: nn.Module) -> None:
-    """Outside a pass that follows a segment tree, each hook calls the function that it replaced."""
+    """Hook the convolutions and scans. Outside a pass over a segment tree, a hook calls the function it replaced."""
     for file in names.modeling_files(model):
         for name in (*_OURS, *names.FUSED_LAYERS):
             if (stock := getattr(file, name, None)) is not None and stock not in _installed:
@@ -67,9 +67,8 @@ def _over_tree(name: str, stock: Callable[..., Any], ours: Callable[..., Tensor]
     as_operator = opaque(mix, like)  # a tree differs from batch to batch, and would be compiled anew for each
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        arguments = dict(zip(parameters, args, strict=False)) | {
-            key: kwargs[key] for key in parameters if key in kwargs
-        }
+        arguments = dict(zip(parameters, args, strict=False))
+        arguments |= {key: kwargs[key] for key in parameters if key in kwargs}
         output = (as_operator if torch.compiler.is_compiling() else mix)(**arguments)
         return (output, None) if is_delta_rule or kwargs.get("return_final_states") else output
 

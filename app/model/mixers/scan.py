@@ -1,4 +1,4 @@
-"""Linear attention and state-space scans over a segment tree: Gated DeltaNet, Kimi's delta attention and Mamba2.
+"""This module runs the scans of Gated DeltaNet, Kimi's delta attention and Mamba2 over a segment tree.
 
 Each segment starts from the state in which its parent ended, so a shared prefix is scanned once. The segments of one
 depth go together: in one call of a flash-linear-attention kernel, or else one by one through the model's own function.
@@ -38,11 +38,11 @@ class _Walk(NamedTuple):
 
 
 Kernel = Callable[[Sequence[Tensor], Tensor | None, _Level], tuple[Tensor, Tensor]]
-"""From a level's [1, tokens, heads, ...] inputs and its segments' first states, to its output and their last states."""
+"""A kernel maps a level's [1, tokens, heads, ...] inputs and initial states to its output and final states."""
 
 
 def fused_kernel(name: str, values: Tensor) -> Callable[..., tuple[Tensor, Tensor]] | None:
-    """Return flash-linear-attention's `chunk_NAME` if that route is in force. Its kernels are not exact in fp32."""
+    """Return flash-linear-attention's `chunk_NAME` if that route is active. Its kernels are not exact in fp32."""
     if active().scan != "fla" or values.dtype is torch.float32:
         return None
     return getattr(importlib.import_module(f"fla.ops.{name}"), f"chunk_{name}")
@@ -59,7 +59,7 @@ def delta_rule(
     beta: Tensor,
     use_qk_l2norm_in_kernel: bool = False,
 ) -> Tensor:
-    """In place of the model's chunked delta rule, on [rows, width, heads, ...]. `name` is that of its fused kernel."""
+    """Replace the model's chunked delta rule on [rows, width, heads, ...]. `name` selects the fused kernel."""
     options = {"use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel, "output_final_state": True}
 
     def one(inputs: Sequence[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -89,7 +89,7 @@ def mamba2(
     dt_softplus: bool = False,
     dt_limit: tuple[float, float] = (0.0, torch.inf),
 ) -> Tensor:
-    """In place of `mamba2_chunk_scan`, under its names: the input x, the step dt, the decay A, and the maps B and C."""
+    """Replace `mamba2_chunk_scan`, keeping its names: the input x, the step dt, the decay A, and the maps B and C."""
     shape = hidden_states.shape
     fused, split = fused_kernel("simple_gla", hidden_states), HeadSplit(context, shape[2])
     decay, skip, bias = A[split.own], *(None if tensor is None else tensor[split.own] for tensor in (D, dt_bias))
@@ -111,12 +111,9 @@ def mamba2(
         return output if skip is None else output + skip[:, None] * x, last
 
     inputs = split.scatter(*(tensor.flatten(0, 1) for tensor in (hidden_states, dt, B, C)))
-    output = (
-        _scan(context, inputs, many if fused else _one_by_one(one))
-        if len(decay)
-        else idle(inputs[0], decay, skip, bias)
-    )
-    # The torch function returns fp32, and every rank must send one type.
+    kernel = many if fused else _one_by_one(one)
+    output = _scan(context, inputs, kernel) if len(decay) else idle(inputs[0], decay, skip, bias)
+    # The torch function returns fp32, and every rank must send the same dtype.
     output = output.to(hidden_states.dtype if fused else torch.float32)
     return split.gather(output, shape[0] * shape[1]).reshape(shape)
 
@@ -128,7 +125,7 @@ def _offsets(level: _Level) -> dict[str, Tensor]:
 def _scan(context: MixerContext, inputs: Sequence[Tensor], kernel: Kernel) -> Tensor:
     walk = context.derived("scan", lambda: _plan_walk(context.batch.tree, inputs[0].device))
     sizes = [sum(level.lengths) for level in walk.levels]
-    # One split, since the gradient of each separate slice would be as large as the whole.
+    # Split once, since the gradient of each separate slice would be as large as the whole.
     parts = zip(*(tensor.index_select(0, walk.by_depth)[None].split(sizes, dim=1) for tensor in inputs), strict=True)
     outputs, states = [], None
     for level, own in zip(walk.levels, parts, strict=True):

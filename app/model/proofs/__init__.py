@@ -1,1 +1,1 @@
-"""The start-up proofs: each fast route against plain fp32 code, forward and backward, with no collective."""
+"""The start-up proofs check each fast route against plain fp32 code, forward and backward, with no collective."""

@@ -1,4 +1,4 @@
-"""The proof of an attention route, against a softmax that is written out under a mask."""
+"""This module proves an attention route against an explicit masked softmax."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from app.batching.batch import Batch
 from app.batching.batcher import Batcher
 from app.config import CollatorConfig
-from app.config.routes import Routes
+from app.config.execution import Routes
 from app.data.sample import Sample
 from app.model.kernels.switch import Example, using
 from app.model.mixers.context import MixerContext, following
@@ -25,7 +25,7 @@ _QUERY_BLOCK = 512
 
 
 def prove_attention(example: Example, routes: Routes, longest: int, spans: bool) -> None:
-    """Prove one kind of layer, for a run whose samples are at most `longest` and may have bidirectional spans."""
+    """Prove one kind of layer, for samples of at most `longest` tokens that may have bidirectional `spans`."""
     device, window = example.args[0].device, example.kwargs["sliding_window"]
     length = _LENGTHS["cpu" if device.type == "cpu" else "cuda"]
     if window is not None and window < longest:
@@ -55,14 +55,13 @@ def _prove_layout(example: Example, routes: Routes, batch: Batch, context: Mixer
     heads = query.shape[1] // key.shape[1] * kv_heads
     scale = example.kwargs["scaling"] or query.shape[-1] ** -0.5
     sinks, softcap = example.kwargs["s_aux"], example.kwargs["softcap"]
-    spread = max(2, (softcap or 0) / 10)  # of the scores: enough for each key to matter, and for a soft cap to show
+    spread = max(2, (softcap or 0) / 10)  # scores vary enough for each key to matter, and for a soft cap to show
 
     def inputs(in_fp32: bool) -> dict[str, Tensor]:
-        """Each is [tokens, heads, dim]."""
+        """Return random queries, keys and values of [tokens, heads, dim], and the sinks if the layer has any."""
         found = {}
-        for seed, (name, like, count) in enumerate(
-            [("the queries", query, heads), ("the keys", key, kv_heads), ("the values", value, kv_heads)]
-        ):
+        templates = [("the queries", query, heads), ("the keys", key, kv_heads), ("the values", value, kv_heads)]
+        for seed, (name, like, count) in enumerate(templates):
             values = random_values(batch.input_ids.size, count, like.shape[-1], device=like.device, seed=seed)
             if like is query:
                 values = (values * spread / (scale * like.shape[-1] ** 0.5)).bfloat16().float()
@@ -95,7 +94,7 @@ def _written_out(
     key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], dim=1) for tensor in (key, value))
 
     def attend(path: Tensor, places: Tensor, ends: Tensor) -> Tensor:
-        """The query at each of a sample's places sees that sample's keys before its own end."""
+        """Attend from the `places` of one sample. Each query sees the sample's keys before its entry in `ends`."""
         scores = torch.einsum("qhd,khd->hqk", query[path[places]], key[path]) * scale
         if softcap is not None:
             scores = softcap * torch.tanh(scores / softcap)

@@ -1,4 +1,4 @@
-"""Compares a route's output and gradients with a reference's, tensor by tensor."""
+"""This module compares a route's output and gradients with a reference's, tensor by tensor."""
 
 import copy
 import math
@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 Results = dict[str, Tensor]
-"""An output and its gradients, each under the words that a message uses for it."""
+"""Results hold an output and its gradients, each under the name that an error message uses for it."""
 
-# The error of a tensor, over its norm, that counts as rounding. Each rounding to bf16 is worth up to 0.4%.
+# An error up to this share of a tensor's norm counts as rounding. Each rounding to bf16 adds up to 0.4%.
 _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.02}
 # A gradient that is zero but for rounding, such as the key bias's, is measured against this share of the largest.
 _NEGLIGIBLE = 1e-2
-_COTANGENT_SEED = 2**31  # which no input has
+_COTANGENT_SEED = 2**31  # no input uses this seed
 
 
 class Disagreement(Exception):
@@ -27,7 +27,7 @@ class NoReference(Exception):
 
 
 def random_values(*shape: int, device: torch.device, seed: int = 0) -> Tensor:
-    """Return normal values that bf16 holds exactly, so that a route and its reference get the same."""
+    """Return normal values that bf16 holds exactly, so that a route and its reference get the same inputs."""
     generator = torch.Generator(device).manual_seed(seed)
     return torch.randn(shape, generator=generator, device=device).bfloat16().float()
 
@@ -58,7 +58,7 @@ def backward_pass(output: Tensor | tuple[Any, ...], counted: Tensor | None = Non
 
 
 def gradients_of(tensors: dict[str, Tensor]) -> Results:
-    """A tensor that the backward pass did not reach has a gradient of zero."""
+    """Return the gradient of each tensor that requires one, with zeros where the backward pass did not reach."""
     trained = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
     return {f"gradient of {name}": torch.zeros_like(t) if t.grad is None else t.grad for name, t in trained.items()}
 
@@ -69,10 +69,10 @@ def require_agreement(
     dtype: torch.dtype,
     rounded_reference: Callable[[], Results] | None = None,
 ) -> None:
-    """Raise `Disagreement` unless each of the route's results is the fp32 reference's, to rounding in `dtype`.
+    """Raise `Disagreement` unless each of the route's results matches the fp32 reference, up to rounding in `dtype`.
 
     Where rounding errors can grow, as through a whole layer, `rounded_reference` runs the plain code in `dtype`. The
-    route may then be off by twice as much as that is.
+    tolerance then grows by twice that run's error.
     """
     expected = from_reference(reference)
     errors = _errors(route(), expected)

@@ -1,12 +1,12 @@
-"""The proof of a whole decoder layer, with all of its routes, compiled and checkpointed as in a step."""
+"""This module proves a whole decoder layer, with all of its routes, compiled and checkpointed as in a step."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from app.config.routes import PLAIN, Routes
-from app.model.experts.load import collecting_choices
+from app.config.execution import PLAIN, Routes
+from app.model.experts.balance import collecting_choices
 from app.model.kernels.switch import Example, using
 from app.model.mixers.context import MixerContext, following
 from app.model.precision import autocast
@@ -19,23 +19,23 @@ from app.model.proofs.comparison import (
     require_agreement,
     widened,
 )
-from app.model.proofs.specimens import Specimen
+from app.model.proofs.copies import ModuleCopy
 
 _LEAST_ROUTED_ALIKE = 0.1
 
 
 def prove_layer(
-    specimen: Specimen, example: Example, context: MixerContext | None, routes: Routes, dtype: torch.dtype
+    module_copy: ModuleCopy, example: Example, context: MixerContext | None, routes: Routes, dtype: torch.dtype
 ) -> None:
-    """Compare the layer's `forward`, which is that of a step, with its class's own on the plain routes."""
-    ours = _Pass(specimen, example, context, dtype, routes)
-    exact = _Pass(specimen, example, context, torch.float32, routes=None)
-    rounded = _Pass(specimen, example, context, dtype, routes=None)
+    """Compare the layer, run as in a training step, with its class's own `forward` on the plain routes."""
+    ours = _Pass(module_copy, example, context, dtype, routes)
+    exact = _Pass(module_copy, example, context, torch.float32, routes=None)
+    rounded = _Pass(module_copy, example, context, dtype, routes=None)
 
-    before = _random_state(specimen.device)
+    before = _random_state(module_copy.device)
     exact_choices = from_reference(exact.choices)
-    if not torch.equal(before, _random_state(specimen.device)):  # it has dropout under a name of its own
-        specimen.module.eval()
+    if not torch.equal(before, _random_state(module_copy.device)):  # the layer has dropout under an unknown name
+        module_copy.module.eval()
         exact_choices = from_reference(exact.choices)
 
     counted = None
@@ -48,9 +48,9 @@ def prove_layer(
 
 @dataclass(frozen=True)
 class _Pass:
-    """One way to run the layer, on random hidden states and the example's other arguments."""
+    """A pass runs the layer in one dtype, on random hidden states and the example's other arguments."""
 
-    specimen: Specimen
+    module_copy: ModuleCopy
     example: Example
     context: MixerContext | None
     dtype: torch.dtype
@@ -58,12 +58,12 @@ class _Pass:
     """None runs the class's own forward pass, on the plain routes."""
 
     def results(self, counted: Tensor | None) -> Results:
-        return self.specimen.differentiate(self._forward, self._inputs(), self.routes or PLAIN, self.dtype, counted)
+        return self.module_copy.differentiate(self._forward, self._inputs(), self.routes or PLAIN, self.dtype, counted)
 
     def choices(self) -> Tensor | None:
         """Run the forward pass alone, and return each token's experts in rising order. A dense layer gives None."""
-        precision = autocast(self.specimen.device, self.dtype is torch.bfloat16)
-        with self.specimen.filled(self.dtype), using(self.routes or PLAIN), precision, collecting_choices() as found:
+        precision = autocast(self.module_copy.device, self.dtype is torch.bfloat16)
+        with self.module_copy.filled(self.dtype), using(self.routes or PLAIN), precision, collecting_choices() as found:
             self._forward(self._inputs().requires_grad_())
         return torch.cat(found).sort().values if found else None
 
@@ -73,7 +73,7 @@ class _Pass:
         return values if self.dtype is torch.float32 else values.to(hidden.dtype)
 
     def _forward(self, inputs: Tensor) -> Tensor:
-        layer, arguments = self.specimen.module, (self.example.args[1:], self.example.kwargs)
+        layer, arguments = self.module_copy.module, (self.example.args[1:], self.example.kwargs)
         args, kwargs = widened(arguments) if self.dtype is torch.float32 else map_tensors(Tensor.detach, arguments)
         with following(self.context):
             if self.routes is None:
@@ -88,7 +88,7 @@ def _random_state(device: torch.device) -> Tensor:
 
 
 def _routed_alike(exact: Tensor, others: list[Tensor | None], hidden: Tensor) -> Tensor:
-    """Mark the tokens that go to the same experts in every pass. Rounding sends a few elsewhere, which is no fault."""
+    """Mark the tokens that go to the same experts in every pass. Rounding is expected to send a few elsewhere."""
     same = torch.stack([own == exact for own in others if own is not None])
     alike = same.all(dim=0).all(dim=-1).view(-1, *hidden.shape[:2]).all(dim=0)
     if alike.float().mean() < _LEAST_ROUTED_ALIKE:

@@ -1,4 +1,4 @@
-"""The proofs of the routes of the other parts of a layer, and of the head."""
+"""This module proves the routes of linear layers, adapters, norms, MLPs, RoPE, scans, experts and the head."""
 
 import functools
 from typing import Any
@@ -7,39 +7,39 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from app.compat.experts import own_loop
-from app.config.routes import PLAIN, Routes
-from app.model.head import ChunkedHead, LogitTransform
+from app.compat.layers import own_loop
+from app.config.execution import PLAIN, Routes
+from app.model.heads import ChunkedHead, LogitTransform
 from app.model.kernels.switch import Example, using
 from app.model.mixers.context import MixerContext, following
 from app.model.precision import autocast
 from app.model.proofs.comparison import Results, backward_pass, gradients_of, random_values, require_agreement, widened
-from app.model.proofs.specimens import Forward, Specimen
+from app.model.proofs.copies import Forward, ModuleCopy
 from app.model.traits import expert_projections
 
 _TOKENS = 77
-# Liger's norm has another kernel for this many narrow rows, which a micro-batch's heads amount to.
+# Liger's norm switches kernels at this many narrow rows, which a per-head norm reaches in a real micro-batch.
 _MANY_ROWS, _NARROW = 2**15 + 5, 256
 PROVED_EXPERTS = 4
 _HEAD_WIDTH, _HEAD_CHUNK = 64, 32  # the kernel depends on the vocabulary's size, and not on the model's width
 
 
-def prove_module(part: str, specimen: Specimen, routes: Routes, dtype: torch.dtype) -> None:
+def prove_module(part: str, module_copy: ModuleCopy, routes: Routes, dtype: torch.dtype) -> None:
     """Prove a linear layer, an adapted one, a norm or an MLP against its class's own forward pass."""
-    module: Any = specimen.module
+    module: Any = module_copy.module
     width = len(module.weight) if part == "norm" else (module.gate_proj if part == "activation" else module).in_features
-    has_many_rows = part == "norm" and width <= _NARROW and specimen.device.type != "cpu"
+    has_many_rows = part == "norm" and width <= _NARROW and module_copy.device.type != "cpu"
     for rows in (_TOKENS, _MANY_ROWS) if has_many_rows else (_TOKENS,):
-        inputs = random_values(1, rows, width, device=specimen.device)
-        _prove_against(functools.partial(type(module).forward, module), module, specimen, inputs, routes, dtype)
+        inputs = random_values(1, rows, width, device=module_copy.device)
+        _prove_against(functools.partial(type(module).forward, module), module, module_copy, inputs, routes, dtype)
 
 
 def _prove_against(
-    reference: Forward, ours: Forward, specimen: Specimen, inputs: Tensor, routes: Routes, dtype: torch.dtype
+    reference: Forward, ours: Forward, module_copy: ModuleCopy, inputs: Tensor, routes: Routes, dtype: torch.dtype
 ) -> None:
     require_agreement(
-        lambda: specimen.differentiate(ours, inputs.to(dtype), routes, dtype),
-        lambda: specimen.differentiate(reference, inputs, PLAIN, torch.float32),
+        lambda: module_copy.differentiate(ours, inputs.to(dtype), routes, dtype),
+        lambda: module_copy.differentiate(reference, inputs, PLAIN, torch.float32),
         dtype,
     )
 
@@ -66,11 +66,11 @@ def prove_call(example: Example, context: MixerContext | None, routes: Routes, d
     require_agreement(lambda: run(routes, False), lambda: run(PLAIN, True), dtype, lambda: run(PLAIN, False))
 
 
-def prove_experts(specimen: Specimen, routes: Routes, dtype: torch.dtype) -> None:
+def prove_experts(module_copy: ModuleCopy, routes: Routes, dtype: torch.dtype) -> None:
     """Prove a few experts against the class's own loop over dense weights. One of them gets no token."""
-    experts: Any = specimen.module
-    device = specimen.device
-    with specimen.filled(torch.float32):
+    experts: Any = module_copy.module
+    device = module_copy.device
+    with module_copy.filled(torch.float32):
         weight = getattr(experts, expert_projections(experts)[0])
         count, width = len(weight), weight.shape[1 if experts.is_transposed else 2]
     inputs = random_values(_TOKENS, width, device=device)
@@ -79,7 +79,7 @@ def prove_experts(specimen: Specimen, routes: Routes, dtype: torch.dtype) -> Non
 
     def run(function: Any, routes: Routes, dtype: torch.dtype) -> Results:
         weights = top.values.sigmoid().bfloat16().to(dtype).requires_grad_()
-        results = specimen.differentiate(
+        results = module_copy.differentiate(
             lambda rows: function(rows, top.indices, weights), inputs.to(dtype), routes, dtype
         )
         assert weights.grad is not None
@@ -103,8 +103,8 @@ def _with_dense_weights(experts: Any) -> Any:
     dense = {}
     for name in expert_projections(experts):
         dense[name] = getattr(experts, name)  # NF4's are dequantized as they are read
-        if hasattr(experts, "lora_scaling"):
-            change = getattr(experts, f"{name}_lora_B") @ getattr(experts, f"{name}_lora_A") * experts.lora_scaling
+        if scaling := getattr(experts, f"{name}_lora_scaling", None):
+            change = getattr(experts, f"{name}_lora_B") @ getattr(experts, f"{name}_lora_A") * scaling
             dense[name] = dense[name] + (change.mT if experts.is_transposed else change)
     view: Any = object.__new__(type(type(experts).__name__, (type(experts),), dense))
     vars(view).update(vars(experts))
@@ -117,7 +117,7 @@ def prove_head(
     """Prove both forms of the chunked head, the weighted sum and the tokens' own losses, against `F.cross_entropy`."""
     with torch.device("meta"):
         layer = nn.Linear(_HEAD_WIDTH, vocabulary, has_bias)
-    specimen, head = Specimen(layer, {}, device), ChunkedHead(transform, most_rows=_HEAD_CHUNK)
+    module_copy, head = ModuleCopy(layer, {}, device), ChunkedHead(transform, most_rows=_HEAD_CHUNK)
     inputs = 2 * random_values(_TOKENS, _HEAD_WIDTH, device=device)
     tokens = torch.linspace(0, vocabulary - 1, _TOKENS, device=device, dtype=torch.float64).long()
     shares = 0.5 + torch.arange(_TOKENS, device=device) % 3
@@ -134,5 +134,5 @@ def prove_head(
     def each(hidden: Tensor) -> Tensor:
         return head.token_losses(hidden, layer.weight, layer.bias, tokens)
 
-    _prove_against(lambda hidden: (plain(hidden) * shares).sum(), summed, specimen, inputs, routes, dtype)
-    _prove_against(plain, each, specimen, inputs, routes, dtype)
+    _prove_against(lambda hidden: (plain(hidden) * shares).sum(), summed, module_copy, inputs, routes, dtype)
+    _prove_against(plain, each, module_copy, inputs, routes, dtype)

@@ -1,1 +1,1 @@
-"""What is measured on held-out data. base.py says what an evaluator is."""
+"""This package measures the model on held-out data. base.py defines the evaluator interface."""

@@ -1,29 +1,24 @@
-"""The objective's loss and metrics on held-out data, with token accuracy and each record's own loss."""
+"""This module measures the objective's loss and metrics, token accuracy and each record's loss on held-out data."""
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from app.batching.microbatch import moved
 from app.batching.sampler import Step, epoch_steps
 from app.config.batches import BatchSettings
 from app.data.corpus import Corpus
+from app.objectives.base import Floats, SampleResults
 from app.objectives.forward_pass import ForwardPass
-from app.objectives.pairwise import PairwiseObjective
 from app.progress import ProgressBar
-from app.training.engine import Engine
+from app.training.engine import Engine, RankStep
 from app.training.evaluation.base import Evaluation, pooled
 
-# Records that are laid out together. Their number does not change the result.
+# This many records are batched as one step. Only an objective that compares a step's records depends on it.
 _RECORDS = 1024
-_SCORES = 3  # the columns of ForwardPass.sample_scores
-
-Floats = NDArray[np.float64]
 
 
 def held_out_steps(corpus: Corpus) -> Iterator[Step]:
@@ -32,48 +27,69 @@ def held_out_steps(corpus: Corpus) -> Iterator[Step]:
 
 @dataclass(frozen=True)
 class LossEvaluator:
-    """Over all held-out records, each counted once, and over each set that has a name."""
+    """The metrics are reported over all held-out records, each counted once, and also for each named set."""
 
     engine: Engine
     held_out: dict[str, Corpus]
 
     def __call__(self) -> Evaluation:
-        found, totals = Evaluation(), {}
+        objective, found, totals = self.engine.objective, Evaluation(), {}
+        classes: dict[str, list[tuple[str, str]]] = {}
         for name, corpus in self.held_out.items():
-            terms, (losses, weighted_losses, correct) = self._measure(corpus)
-            answers = range(0, len(corpus.lengths), 2 if corpus.paired else 1)  # of a pair, the chosen side
-            accuracy = [[correct[answers].sum()], [corpus.count_supervised(answers)]]
-            totals[name] = np.concatenate([terms, accuracy], axis=1)
-            for record, loss in enumerate(self._record_losses(corpus, losses, weighted_losses)):
-                found.records[name, record] = {"loss": loss}
+            terms, scores = self._measure(corpus)
+            results = objective.record_results(corpus, SampleResults(scores[:, 0], scores[:, 1], scores[:, 3:]))
+            answers = list(map(corpus.answers_of, range(len(corpus))))  # a pair counts by its chosen side
+            correct = np.array([scores[own, 2].sum() for own in answers])
+            tokens = np.array([corpus.count_supervised(own) for own in answers])
+            totals[name] = np.concatenate([terms, [[correct.sum()], [tokens.sum()]]], axis=1)
+            if not objective.scores_samples:
+                results |= {"token_accuracy": correct / tokens, "supervised_tokens": tokens}
+            if objective.predicts_classes:
+                classes[name] = list(zip(results["label"].tolist(), results["predicted"].tolist(), strict=True))
+            for record, values in enumerate(zip(*(own.tolist() for own in results.values()), strict=True)):
+                found.records[name, record] = dict(zip(results, values, strict=True))
         for suffix, (sums, counts) in pooled(totals).items():
-            *means, token_accuracy = (sums / counts).tolist()
-            metrics = self.engine.metrics(means) | {"token_accuracy": token_accuracy}
+            metrics = self.engine.metrics(sums[:-1], counts[:-1])
+            if not objective.scores_samples:
+                metrics["token_accuracy"] = float(sums[-1] / counts[-1])
             found.metrics |= {f"eval_{metric}{suffix}": value for metric, value in metrics.items()}
+        if classes:
+            found.add_classes(classes)
         return found
 
     def _measure(self, corpus: Corpus) -> tuple[Floats, Floats]:
-        """The sums and counts of the objective's terms, and the scores of each sample."""
-        engine, terms = self.engine, len(self.engine.objective.weights)
-        totals, scores = np.zeros((2, terms)), np.zeros((len(corpus.lengths), _SCORES))
+        """Return the sums and counts of the objective's terms, and each sample's row of `sample_scores`."""
+        engine, totals, scores = self.engine, [], []
         steps = list(held_out_steps(corpus))
-        with engine.evaluating(), ProgressBar("Evaluating", len(steps), passing=True, shown=engine.mesh.is_main) as bar:
+        bar = ProgressBar("Evaluating", len(steps), transient=True, shown=engine.mesh.is_main)
+        with bar, engine.evaluating():
             for rank_step in bar.over(engine.prefetched(steps)):
-                samples = np.unique(rank_step.step.samples)
-                of_pass = functools.partial(self._pass_sums, samples)
-                sums = engine.sum_passes(rank_step, terms + _SCORES * len(samples), of_pass)
-                totals += [sums[:terms], rank_step.counts]
-                scores[samples] = np.reshape(sums[terms:], (-1, _SCORES))
-        return totals, scores.T
+                engine.objective.before_passes(rank_step.step, engine.score_samples)
+                sums, own_scores = self._of_step(rank_step)
+                totals.append([sums, rank_step.counts])
+                scores.append(own_scores)
+        samples = np.concatenate([np.unique(step.samples) for step in steps])
+        return np.sum(totals, axis=0), np.concatenate(scores)[np.argsort(samples)]
 
-    def _pass_sums(self, samples: NDArray[np.int64], forward: ForwardPass) -> Tensor:
-        terms = self.engine.term_sums(forward)
-        places = moved(torch.from_numpy(np.searchsorted(samples, forward.sample_ids)), terms.device)
-        scores = terms.new_zeros(len(samples), _SCORES).index_add_(0, places, forward.sample_scores())
-        return torch.cat([terms, scores.flatten()])
+    def _of_step(self, rank_step: RankStep) -> tuple[list[float], Floats]:
+        """Return the step's sum of each term, and the scores of its samples in the order of their indices."""
+        samples, terms = np.unique(rank_step.step.samples), len(rank_step.counts)
+        places: list[np.ndarray] = []
+        rows: list[Tensor] = []
 
-    def _record_losses(self, corpus: Corpus, losses: Floats, weighted_losses: Floats) -> list[float]:
-        if isinstance(objective := self.engine.objective, PairwiseObjective):
-            return objective.pair_losses(corpus, -losses).tolist()
-        samples = map(corpus.samples_of, range(len(corpus)))
-        return [float(weighted_losses[own].sum()) / corpus.total_weight(own) for own in samples]
+        def of_pass(forward: ForwardPass) -> Tensor:
+            sums = self.engine.term_sums(forward)
+            rows.append(forward.sample_scores())
+            places.append(np.searchsorted(samples, forward.sample_ids))
+            return sums
+
+        def all_rows() -> list[Tensor]:
+            """Hand over the rows of one attempt at the step. After a failed one, the next starts with none."""
+            index = moved(torch.from_numpy(np.concatenate(places)), rows[0].device)
+            scores = rows[0].new_zeros(len(samples), rows[0].shape[1]).index_add_(0, index, torch.cat(rows))
+            places.clear()
+            rows.clear()
+            return [scores.flatten()]
+
+        sums = self.engine.sum_passes(rank_step, terms, of_pass, all_rows)
+        return sums[:terms], np.reshape(sums[terms:], (len(samples), -1))

@@ -124,6 +124,15 @@ def test_what_a_template_discards_is_counted(masks):
     assert masks.issues == {"LOST_SYSTEM": 1, "LOST_TOOLS": 1, "LOST_CALLS": 1, "LOST_RESULTS": 1, "LOST_REASONING": 2}
 
 
+def test_a_call_that_spells_the_end_of_reasoning_is_trained_whole(masks):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = tokenizer.chat_template.replace(
+        "assistant\\n' }}{% endif", "assistant\\n<think>\\n' }}{% endif"
+    )
+    [sample] = masks(chat("q", {"tool_calls": [{"name": "f", "arguments": {"x": "a</think>b"}}]}), tokenizer=tokenizer)
+    assert sample.endswith('<think>\n«\n</think>\n\n<tool_call>f {"x": "a</think>b"}</tool_call><|im_end|>»')
+
+
 def test_a_template_that_writes_only_the_first_call_is_caught(masks):
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = tokenizer.chat_template.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]")

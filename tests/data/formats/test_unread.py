@@ -123,6 +123,7 @@ def test_a_number_is_trained_as_it_is_written(tmp_path, name):
 def test_tables_that_were_joined_or_have_an_open_quote(tmp_path):
     table = "\ufeffprompt,completion\nq,a\n"
     assert saved(tmp_path, "d.csv", table * 2) == (["q«a<|im_end|>»"] * 2, {"REPEATED_HEADER": 1})
+    assert saved(tmp_path, "d.csv", "prompt, completion\nq, a\n") == (["q« a<|im_end|>»"], {"SPACED_CELLS": 1})
     assert saved(tmp_path, "d.tsv", 'prompt\tcompletion\nq\t"a\nr\t5"\n')[1] == {"SWALLOWED_ROWS": 1}
     assert saved(tmp_path, "d.tsv", 'prompt\tcompletion\nq\t"a\nb"\n') == (["q«a\nb<|im_end|>»"], {})
 

@@ -132,7 +132,7 @@ def test_a_flag_skips_its_turn(masks, flag):
 
 
 def test_a_records_own_weight(masks):
-    rows = [chat("q", str(weight)) | {"weight": weight} for weight in (0, "0", 1, 0.5, "heavy")]
+    rows = [chat("q", str(weight)) | {"loss_weight": weight} for weight in (0, "0", 1, 0.5, "heavy")]
     assert masks(*rows) == [turns("q", f"«{weight}<|im_end|>»") for weight in (1, 0.5, "heavy")]
     assert masks.issues == {"ZERO_WEIGHT": 2, "OTHER_WEIGHT": 1}
 

@@ -86,7 +86,9 @@ def test_semicolons_are_named_and_then_read(tmp_path):
         ("d.csv", table(",").encode("cp1252"), "not UTF-8"),
         ("d.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "Could not read"),
         ("d.parquet", "PAR1", "Could not read"),
-        ("d.xlsx", "x", "unknown file type"),
+        ("d.xlsx", "x", "unknown file type. Save the sheet as CSV"),
+        ("d.traj", JSONL, "looks like JSON, so rename it to end in .json"),
+        ("d.jsonl.zst", "x", "Unpack it"),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -8,7 +8,7 @@ from app.config.sources import DataSources
 from app.data import prepare
 from app.data.store import key
 from app.messages import UserError
-from app.samples.generate import orders
+from benchmarks.orders import orders
 from tests.helpers import ORDERS, chat, load, pairs, tiny_tokenizer, write_lines
 
 

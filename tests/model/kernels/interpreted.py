@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from app.config import OptimizerConfig
+from app.config import Optimizer, OptimizerConfig
 from app.model.kernels import cross_entropy
 from app.model.precision import WorkingWeights
 from app.training import optimizer
 from app.training.optimizer import Updater
+from tests.helpers import tiny_model
 
 
 @pytest.mark.parametrize(("scale", "softcap"), [(1.0, None), (0.25, None), (2.0, 1.5)])
@@ -47,10 +48,10 @@ def test_a_token_that_is_nearly_certain_keeps_its_small_gradient():
 class Run:
     """A large matrix, which Triton updates, beside a bias, which torch does."""
 
-    def __init__(self, layer, route):
+    def __init__(self, layer, route, name=Optimizer.adamw):
         self.layer = copy.deepcopy(layer)
         self.weights = WorkingWeights(self.layer, torch.bfloat16, lambda _: None)
-        self.updater = Updater(self.layer, OptimizerConfig(weight_decay=0.1), route, self.weights)
+        self.updater = Updater(self.layer, OptimizerConfig(weight_decay=0.1, name=name), route, self.weights)
 
     def step(self, number):
         generator = torch.Generator().manual_seed(number)
@@ -81,6 +82,14 @@ def test_adamw_is_torchs_own_also_after_taking_over_its_state(layer):
     for run in (ours, resumed):
         torch.testing.assert_close(run.layer.state_dict(), plain.layer.state_dict())
         torch.testing.assert_close(*(own.updater.optimizer.state_dict()["state"] for own in (run, plain)))
+
+
+def test_under_muon_the_kernel_takes_only_adamws_share(layer):
+    plain, ours = (Run(tiny_model("qwen3"), route, Optimizer.muon) for route in ("torch", "triton"))
+    for run in (plain, ours):
+        run.step(2)
+    torch.testing.assert_close(ours.layer.state_dict(), plain.layer.state_dict())
+    assert list(ours.updater._steps) == [ours.layer.get_input_embeddings().weight]
 
 
 def test_the_update_writes_the_bf16_copy_and_a_loaded_weight_is_cast_again(layer):

@@ -11,8 +11,8 @@ from app.messages import UserError
 from app.model.kernels import candidates
 from app.model.kernels.stage import files_with_rope, swappable
 from app.model.kernels.switch import active
-from app.training.build import route_candidates
 from app.training.checks import check_start
+from app.training.job import Setup
 from tests.helpers import ORDERS, configure, engine_on_one_rank, load, tiny_model
 
 
@@ -50,7 +50,7 @@ def on_a_gpu(overrides="", capability=(9, 0), missing=(), family="qwen3"):
         mock.patch.object(candidates, "flash_obstacle", lambda name: "it is missing" if name in missing else None),
         mock.patch.object(candidates, "caches_cudnn_plans", lambda: "cudnn" not in missing),
     ):
-        own = route_candidates(tiny_model(family), config, torch.device("meta"))
+        own = Setup.of(config).route_candidates(tiny_model(family), torch.device("meta"))
         return own.routes, list(own.slow_notes())
 
 
@@ -108,5 +108,5 @@ def test_without_kernels_no_module_is_touched_and_a_given_route_still_holds():
 def test_the_models_own_pass_runs_on_the_plain_routes_only():
     data, engine, seen = load(ORDERS, max_records=4), engine_on_one_rank(tiny_model("qwen3_moe")), set()
     engine.model.register_forward_pre_hook(lambda *_: seen.add(active()))  # Spanloom's pass calls only the backbone
-    check_start(engine, data.train, data.longest)
+    check_start(engine, data)
     assert seen == {type(engine.routes)()} and engine.routes.experts == "grouped"

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from app.config.routes import Routes
+from app.config.execution import Routes
 from app.model.kernels import linear
 from app.model.kernels.switch import using
 from app.model.precision import WorkingWeights

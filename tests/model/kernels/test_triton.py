@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from app.config.routes import Routes
+from app.config.execution import Routes
 from app.model.kernels import elementwise
 from app.model.kernels.stage import swap_in_kernels
 from app.model.kernels.switch import using
@@ -19,6 +19,7 @@ triton = pytest.importorskip("triton")
 SMALLEST_SHARED_MEMORY = 101_376  # of a consumer card
 
 
+@pytest.mark.long
 def test_the_kernels_are_right_in_the_interpreter():
     """Triton decides at import whether it interprets, so this takes a process of its own."""
     command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("interpreted.py")]

@@ -15,7 +15,7 @@ from app.batching import attention_plan
 from app.batching.costs import Costs
 from app.batching.microbatch import moved, shard
 from app.config import CollatorConfig
-from app.config.routes import Routes
+from app.config.execution import Routes
 from app.data.sample import Sample
 from app.model.kernels.switch import using
 from app.model.mixers.attention import cudnn, kernels
@@ -57,7 +57,7 @@ def flash_on_the_cpu():
 
 
 def context(plan, positions=None):
-    return MixerContext(SimpleNamespace(plan=plan, position_ids=positions))
+    return MixerContext(SimpleNamespace(plan=plan, full_attention_plan=None, position_ids=positions))
 
 
 def planned(own, *inputs, route="flash2", **options):
@@ -86,6 +86,7 @@ OPTIONS = [*WINDOWS, {"softcap": 0.7, "window": 20}, {"sinks": torch.arange(4.0,
         ("flash2", {}, SPANS),
     ],
 )
+@pytest.mark.quick_every(3)
 def test_every_route_matches_a_dense_mask(monkeypatch, flash_on_the_cpu, route, options, cp, spans):
     monkeypatch.setattr(cudnn, "SHORTEST_CALL", 100)
     monkeypatch.setattr(attention_plan, "gather_limit", lambda tokens: tokens)  # several calls of each kind
@@ -177,6 +178,7 @@ class Watch(TorchDispatchMode):
 
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize(("device", "route"), [("cpu", "cpu_flash"), ("cpu", "cpu_blocked"), ("meta", "flash2")])
+@pytest.mark.quick_every(7)
 def test_many_branches_on_one_prefix_do_not_each_keep_its_keys(monkeypatch, device, route, recompute):
     """The meta device takes the CUDA path."""
     plan = moved(branches(200, 1000), torch.device(device))
@@ -200,10 +202,11 @@ def test_many_branches_on_one_prefix_do_not_each_keep_its_keys(monkeypatch, devi
     assert forwards == backwards * (2 if recompute else 1) > 0, "attention itself is not computed again"
 
 
+@pytest.mark.long
 def test_a_shared_prefixs_gradient_is_summed_in_fp32(flash_on_the_cpu):
     """Identical branches add the same amount, and a bf16 sum would stop growing after 256 of them."""
     torch.manual_seed(0)
-    prefix, count = 8, 1024
+    prefix, count = 8, 512
     distinct = [torch.randn(prefix + 3, heads, 8).bfloat16() for heads in (4, 2, 2)]
     inputs = [torch.cat([t[:prefix], t[prefix:].repeat(count, 1, 1)]).requires_grad_() for t in distinct]
     added = []

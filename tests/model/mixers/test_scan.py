@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from app.compat.mixers import GATED_DELTA_RULE, in_plain_torch
+from app.compat.layers import GATED_DELTA_RULE, in_plain_torch
 from app.config.batches import BatchSettings
 from app.model.kernels.candidates import Candidates
 from app.model.kernels.switch import active
@@ -46,6 +46,7 @@ def test_one_call_for_each_depth_gives_the_stock_gradient(tmp_path, monkeypatch,
 
 @pytest.mark.parametrize("collator", ["thd", "bshd"])
 @pytest.mark.parametrize("fault", ["halves", "crashes"])
+@pytest.mark.quick_every(3)
 def test_a_packages_kernel_inside_transformers_is_proved_and_the_reference_does_not_run_it(
     monkeypatch, collator, fault
 ):
@@ -61,7 +62,7 @@ def test_a_packages_kernel_inside_transformers_is_proved_and_the_reference_does_
     monkeypatch.setattr(modeling_qwen3_5, GATED_DELTA_RULE, from_package)
     monkeypatch.setattr(Candidates, "_scan", lambda _, route: None if route == "stock" else "it is missing")
     data, engine = load(ORDERS, max_records=4), engine_on_one_rank(tiny_model("qwen3_5"), f"collator={collator}")
-    check_start(engine, data.train, data.longest)
+    check_start(engine, data)
     [problem] = engine.execution.problems
     assert problem.startswith("routes.scan=stock failed") and problem.endswith("Using routes.scan=torch.")
     assert routes_in_force == {"stock"}

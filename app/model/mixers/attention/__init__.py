@@ -1,1 +1,1 @@
-"""Attention that follows an `AttentionPlan`."""
+"""This package runs attention as an `AttentionPlan` lays it out."""

@@ -1,6 +1,6 @@
-"""Attention for a CPU that multiplies in bf16, where torch's fused kernel takes about twice as long.
+"""This module runs attention on a CPU with bf16 instructions, where torch's fused kernel takes about twice as long.
 
-The scores are written out for a block of queries at a time, in fp32 as FlashAttention has them, and computed again in
+The scores are materialized for one block of queries at a time, in fp32 as in FlashAttention, and are recomputed in
 the backward pass. The four other products run in bf16.
 """
 
@@ -12,23 +12,22 @@ from torch import Tensor
 
 from app.compat.attention import softmax_backward
 
-# Queries in a block: enough for efficient products, and few enough that the scores of long keys stay in the cache.
+# A block has enough queries for efficient matmuls, and few enough that the scores of long keys stay in the cache.
 _MOST_QUERIES, _LEAST_QUERIES, _BLOCK_SCORES = 256, 128, 2**22
 
 
 def blocked_forward(query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool) -> Tensor:
-    """Over bf16 [tokens, heads, dim]. The causal diagonal is aligned to the bottom right."""
+    """Attend over bf16 tensors of [tokens, heads, dim]. The causal diagonal is aligned to the bottom right."""
     grouped, values = _by_kv_head(query, key.shape[1]), value.transpose(0, 1).contiguous()
-    blocks = [
-        torch.bmm(weights, values[:, seen]) for _, seen, weights in _blocks(grouped, key, len(query), scale, causal)
-    ]
-    return _by_token(blocks, len(query))
+    blocks = _blocks(grouped, key, len(query), scale, causal)
+    outputs = [torch.bmm(weights, values[:, seen]) for _, seen, weights in blocks]
+    return _by_token(outputs, len(query))
 
 
 def blocked_backward(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of the query, key and value. The last two are summed over the blocks in fp32."""
+    """Return the gradients of the query, key and value. The last two are summed over the blocks in fp32."""
     grouped, grad = _by_kv_head(query, key.shape[1]), _by_kv_head(grad, key.shape[1])
     keys, values = key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
     d_queries, d_keys, d_values = [], torch.zeros(keys.shape), torch.zeros(values.shape)
@@ -44,7 +43,7 @@ def blocked_backward(
 def _blocks(
     grouped: Tensor, key: Tensor, queries: int, scale: float, causal: bool
 ) -> Iterator[tuple[slice, slice, Tensor]]:
-    """For each block: its rows of `grouped`, the keys that it sees, and its bf16 attention weights."""
+    """Yield each block's rows of `grouped`, the keys that it sees, and its bf16 attention weights."""
     kv_heads, group = len(grouped), grouped.shape[1] // queries
     wide, keys = grouped.float(), key.transpose(0, 1).contiguous().float()
     size = min(max(_BLOCK_SCORES // (kv_heads * group * len(key)), _LEAST_QUERIES), _MOST_QUERIES, queries)
@@ -61,18 +60,18 @@ def _blocks(
 
 
 def _by_kv_head(tensor: Tensor, kv_heads: int) -> Tensor:
-    """[tokens, heads, dim] to [kv_heads, tokens * heads in a group, dim], so that no key is repeated."""
+    """Reshape [tokens, heads, dim] to [kv_heads, tokens * heads in a group, dim], so that no key is repeated."""
     return tensor.unflatten(1, (kv_heads, -1)).transpose(0, 1).contiguous().flatten(1, 2)
 
 
 def _by_token(blocks: list[Tensor], tokens: int) -> Tensor:
-    """The inverse of `_by_kv_head`, for rows that come in blocks."""
+    """Concatenate the blocks of rows, and undo `_by_kv_head`."""
     return torch.cat(blocks, dim=1).unflatten(1, (tokens, -1)).transpose(0, 1).flatten(1, 2)
 
 
 @contextmanager
 def _through_onednn() -> Iterator[None]:
-    """Lets an fp32 product round its inputs to bf16, which sends it to oneDNN. The sums stay in fp32."""
+    """Let an fp32 product round its inputs to bf16, which sends it to oneDNN. The sums stay in fp32."""
     settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before, settings.fp32_precision = settings.fp32_precision, "bf16"
     try:

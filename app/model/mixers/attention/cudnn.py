@@ -1,4 +1,4 @@
-"""cuDNN's attention, for long segments that see only their own keys.
+"""This module runs cuDNN's attention on long segments that see only their own keys.
 
 cuDNN builds a plan for each combination of a call's tokens, its number of segments and its longest segment. Each of the
 three is therefore rounded up to one of a few values, so that a run soon has every plan that it needs.
@@ -18,7 +18,7 @@ from app.model.mixers.attention.kernels import Gradients
 
 WIDEST_HEAD = 128
 SHORTEST_CALL = 1024
-"""Where every segment is shorter, attention is too small a part of the step to repay the padding's copies."""
+"""If every segment is shorter than this, attention is too small a part of the step to repay the cost of padding."""
 _MOST_WORKSPACE = 16  # times the tokens. cuDNN's workspace has room for every segment at the longest one's length.
 
 
@@ -27,7 +27,7 @@ def _power_of_two(number: int) -> int:
 
 
 def padded_sizes(call: Call) -> tuple[int, int, int]:
-    """Return the tokens, the number of segments and the longest segment that cuDNN is told of."""
+    """Return the call's token count, segment count and longest segment, each rounded up for cuDNN."""
     tokens = round_up(call.query_count, _power_of_two(call.query_count) // 4)
     return tokens, _power_of_two(len(call.cu_queries) - 1), min(_power_of_two(call.max_queries), tokens)
 
@@ -41,7 +41,7 @@ def suits_cudnn(call: Call) -> bool:
 
 @dataclass(frozen=True)
 class Cudnn:
-    """The added segments are empty, and the added tokens belong to no segment."""
+    """A call is padded to `padded_sizes`. The added segments are empty, and the added tokens belong to no segment."""
 
     block: Call
     scale: float

@@ -1,18 +1,18 @@
-"""The attention function that runs a plan, registered with transformers. No model file is patched.
+"""This module registers an attention function with transformers that runs a plan, so no model file is patched.
 
 The work is in two custom operators. A plan differs from batch to batch, so it stays outside a compiled layer's graph.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from app.model.kernels.opaque import blank_handle, from_handle, make_handle
 from app.model.kernels.switch import record
-from app.model.kernels.tickets import blank_ticket, issue_ticket, redeem
 from app.model.mixers.attention.routes import attention_dtype, kernels_for
 from app.model.mixers.attention.segment import AttentionOptions
 from app.model.mixers.attention.shared_keys import PlannedKernels
@@ -21,7 +21,7 @@ from app.model.precision import autocast
 from app.model.traits import query_scale
 
 PLANNED = "spanloom"
-# Tensors that models hand to every attention function, and that only some kernels want.
+# Models pass these tensors to every attention function, though only some kernels use them.
 _HARMLESS = ("position_ids", "cache_position", "input_ids")
 
 
@@ -39,7 +39,7 @@ def planned_attention(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """Takes [rows, heads, width, dim] and returns [rows, width, heads, dim]."""
+    """Attend by the current micro-batch's plan, from [rows, heads, width, dim] to [rows, width, heads, dim]."""
     context = current()
     assert context is not None, "outside Spanloom's forward pass, a model has its own attention"
     rows, heads, width, _ = query.shape
@@ -50,20 +50,12 @@ def planned_attention(
         context.observed.windows.add(sliding_window)
         scoring = {"scaling": scaling, "sliding_window": sliding_window, "softcap": softcap, "s_aux": s_aux}
         record("attention", planned_attention, query, key, value, **scoring)
-    if module is not None and (scale := query_scale(module)) is not None:  # the model has applied it by the row's index
+    if module is not None and (scale := query_scale(module)) is not None:  # the model scaled by the index in the row
         factor = scale(context.batch.position_ids) / scale(torch.arange(width, device=query.device))
         query = (query * factor[:, None, :, None]).to(query.dtype)
     q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
     output, _ = _attention(q, k, v, s_aux, scaling, sliding_window, softcap, dropout)
     return output.view(rows, width, heads, -1), None
-
-
-class _Forward(NamedTuple):
-    """What the backward pass needs to know of the forward pass."""
-
-    kernels: PlannedKernels
-    lses: Sequence[Tensor]
-    dtype: torch.dtype
 
 
 @torch.library.custom_op("spanloom::attention", mutates_args=())
@@ -77,9 +69,11 @@ def _attention(
     softcap: float | None,
     dropout: float,
 ) -> tuple[Tensor, Tensor]:
-    """Return the output and a ticket, for tensors of [tokens, heads, dim]."""
+    """Return the output, and a handle to what the backward pass needs. Tensors are [tokens, heads, dim]."""
     context = current()
     assert context is not None
+    if window is None and (plan := context.batch.full_attention_plan) is not None:
+        context = replace(context, batch=replace(context.batch, plan=plan))
     options = AttentionOptions(query.shape[-1] ** -0.5 if scale is None else scale, window, softcap, sinks, dropout)
     dtype = attention_dtype(value, context.batch.plan, options)  # some models leave q and k in fp32 beside a bf16 v
     q, k, v = _alike(dtype, query, key, value)
@@ -92,14 +86,14 @@ def _attention(
         output = _as(value, output)
         if context.kept_attention is not None and not context.recomputing:
             context.kept_attention.append((output.detach(), lses))
-    return output, issue_ticket(query, _Forward(kernels, lses, dtype))
+    return output, make_handle(query, (kernels, lses, dtype))
 
 
 @torch.library.custom_op("spanloom::attention_backward", mutates_args=())
 def _attention_backward(
-    grad: Tensor, output: Tensor, ticket: Tensor, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
+    grad: Tensor, output: Tensor, handle: Tensor, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
 ) -> list[Tensor]:
-    kernels, lses, dtype = redeem(ticket)
+    kernels, lses, dtype = from_handle(handle)
     with autocast(query.device, bf16=False):
         found = kernels.backward(*_alike(dtype, grad.contiguous(), query, key, value, output), lses)
     inputs = query, key, value, sinks
@@ -107,23 +101,23 @@ def _attention_backward(
 
 
 def _alike(dtype: torch.dtype, *tensors: Tensor) -> list[Tensor]:
-    """Give the tensors one type and one head size, as kernels want. Latent attention's values are narrower."""
+    """Cast and pad the tensors to one dtype and head size, as kernels need. Latent attention has narrower values."""
     size = max(tensor.shape[-1] for tensor in tensors)
     return [(F.pad(t, (0, size - t.shape[-1])) if t.shape[-1] < size else t).to(dtype) for t in tensors]
 
 
 def _as(like: Tensor, result: Tensor) -> Tensor:
-    """Undo `_alike`."""
+    """Undo `_alike`, by giving the result the dtype and head size of `like`."""
     return result[..., : like.shape[-1]].to(like.dtype).contiguous()
 
 
 @_attention.register_fake
 def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return value.new_empty(query.shape[0], query.shape[1], value.shape[2]), blank_ticket(query)
+    return value.new_empty(query.shape[0], query.shape[1], value.shape[2]), blank_handle(query)
 
 
 @_attention_backward.register_fake
-def _(grad: Tensor, output: Tensor, ticket: Tensor, *inputs: Tensor | None) -> list[Tensor]:
+def _(grad: Tensor, output: Tensor, handle: Tensor, *inputs: Tensor | None) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor in inputs if tensor is not None]
 
 

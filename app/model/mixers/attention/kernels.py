@@ -1,4 +1,4 @@
-"""The attention kernels, each bound to a block of a plan. Tensors are [tokens, heads, dim]."""
+"""Each attention kernel in this module runs one block of a plan. Tensors are [tokens, heads, dim]."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ class Gradients(NamedTuple):
 
 
 class WholeRow:
-    """The block of a kernel that takes all of a rank's queries and keys as they lie."""
+    """A kernel with this block takes all of a rank's queries and keys in their stored order, with no gather."""
 
     queries = slice(None)
 
@@ -33,13 +33,13 @@ Block = Call | Segment | WholeRow
 
 
 class Kernel(Protocol):
-    """The two passes are separate calls, so that the caller decides what is kept between them."""
+    """A kernel's forward and backward passes are separate calls, so the caller decides what is kept between them."""
 
     @property
     def block(self) -> Block: ...
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The output and, if the backward pass needs it, the log-sum-exp of the scores."""
+        """Return the output and, if the backward pass needs it, the log-sum-exp of the scores."""
 
     def backward(
         self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor
@@ -48,12 +48,12 @@ class Kernel(Protocol):
 
 @dataclass(frozen=True)
 class Flash:
-    """FlashAttention on CUDA, for many segments at once. It aligns the causal diagonal to the bottom right."""
+    """FlashAttention takes many segments in one CUDA call, and aligns the causal diagonal to the bottom right."""
 
     block: Call
     options: AttentionOptions
     version: str | None = None
-    """This is "FA3" or "FA4", or None for torch's own FlashAttention 2."""
+    """The version is "FA3" or "FA4", or None for torch's own FlashAttention 2."""
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         operators.use_flash(self.version)
@@ -73,7 +73,7 @@ class Flash:
 
 @dataclass(frozen=True)
 class CpuFlash:
-    """fp32 on the CPU, without a mask.
+    """torch's fused CPU kernel attends over one segment in fp32, without a mask.
 
     The kernel's causal diagonal starts at the top left. So the earlier keys and the queries' own go in two calls,
     whose softmaxes are merged by their log-sum-exps.
@@ -106,7 +106,7 @@ class CpuFlash:
         return Gradients(d_queries[0] + d_queries[1], torch.cat(d_keys), torch.cat(d_values))
 
     def _parts(self, queries: int, key: Tensor, value: Tensor) -> Iterator[tuple[Tensor, Tensor, bool]]:
-        """Keys, values and whether they are causal. An empty part would crash the kernel."""
+        """Yield each call's keys, values and causal flag. An empty part is left out, as it would crash the kernel."""
         seen_by_all = len(key) - queries if self.block.ahead is None else len(key)
         if seen_by_all:
             yield heads_first(key[:seen_by_all]), heads_first(value[:seen_by_all]), False
@@ -116,7 +116,7 @@ class CpuFlash:
 
 @dataclass(frozen=True)
 class CpuBlocked:
-    """bf16 on the CPU."""
+    """This kernel attends over one segment in bf16 on a CPU."""
 
     block: Segment
     scale: float
@@ -132,12 +132,12 @@ class CpuBlocked:
 
 @dataclass(frozen=True)
 class Recomputed:
-    """Any scoring on any device. The backward pass attends once more, under autograd."""
+    """This fallback takes any options on any device. Its backward pass recomputes attention under autograd."""
 
     block: Segment
     options: AttentionOptions
     seed: int
-    """Of the dropout, which must be the same both times."""
+    """The seed gives both passes the same dropout mask."""
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, None]:
         with self._same_dropout(query.device):

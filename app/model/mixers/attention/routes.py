@@ -1,4 +1,4 @@
-"""Which kernels run a layer's attention, under the route that is in force."""
+"""This module chooses the kernels that run a layer's attention under the active route."""
 
 from dataclasses import replace
 
@@ -15,19 +15,19 @@ from app.model.mixers.attention.variants import WithSinks, call_mask, flex, tree
 from app.model.mixers.context import MixerContext
 
 WIDEST_FLASH_HEAD = 256
-# The routes that take many segments in one call, each with the FlashAttention that it runs. cuDNN and the tree mask
+# These routes take many segments in one call. Each maps to its FlashAttention version. cuDNN and the tree mask
 # serve only some calls, and leave the rest to FlashAttention 2.
 _FUSED = {"flash3": "FA3", "flash4": "FA4", "flash2": None, "cudnn": None, "flex": None}
 
 
 def attention_dtype(value: Tensor, plan: AttentionPlan, options: AttentionOptions) -> torch.dtype:
-    """Return the values' type. A CPU takes fp32 unless `CpuBlocked` can run, since torch's kernel is slow in bf16."""
+    """Return the values' dtype, or fp32 on a CPU where `CpuBlocked` cannot run, as torch's kernel is slow in bf16."""
     is_blocked = active().attention == "cpu_blocked" and options.is_plain(max(plan.key_lengths))
     return torch.float32 if value.is_cpu and not is_blocked and active().attention not in _FUSED else value.dtype
 
 
 def kernels_for(query: Tensor, context: MixerContext, options: AttentionOptions) -> list[Kernel]:
-    """Return kernels whose blocks tile the queries."""
+    """Return kernels whose blocks cover each query exactly once."""
     route, plan = active().attention, context.batch.plan
     if route in _FUSED:
         if (obstacle := fused_obstacle(query, plan, options)) is None:

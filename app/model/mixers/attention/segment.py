@@ -1,4 +1,4 @@
-"""One segment's attention under autograd, with any scoring. Tensors are [tokens, heads, dim]."""
+"""This module computes one segment's attention under autograd, with any options. Tensors are [tokens, heads, dim]."""
 
 import functools
 from dataclasses import dataclass
@@ -10,13 +10,13 @@ from torch.utils.checkpoint import checkpoint
 
 from app.arithmetic import round_up
 
-# Where a mask is needed, queries go in blocks of this many, so that it grows only with the keys.
+# Where a mask is needed, queries go in blocks of this many, so that the mask grows only with the keys.
 _QUERY_BLOCK = 256
 
 
 @dataclass(frozen=True)
 class AttentionOptions:
-    """How a layer turns queries and keys into weights."""
+    """These options say how a layer turns queries and keys into attention weights."""
 
     scale: float
     window: int | None = None
@@ -25,13 +25,13 @@ class AttentionOptions:
     dropout: float = 0.0
 
     def is_plain(self, keys: int) -> bool:
-        """Whether, over this many keys, the weights are a softmax of the scaled products and nothing more."""
+        """Tell whether, over this many keys, the weights are a softmax of the scaled products and nothing more."""
         windowed = self.window is not None and self.window < keys
         return self.softcap is None and self.sinks is None and not self.dropout and not windowed
 
 
 def attend_segment(query: Tensor, key: Tensor, value: Tensor, ahead: int | None, options: AttentionOptions) -> Tensor:
-    """`ahead` is the segment's: None if it is causal."""
+    """Attend over a segment. `ahead` counts a bidirectional span's keys after its last query, and None is causal."""
     if query.is_cuda:  # CUDA's memory-efficient SDPA kernel does not take grouped heads
         key, value = repeat_heads(key, query.shape[1]), repeat_heads(value, query.shape[1])
     if ahead is None:
@@ -42,7 +42,7 @@ def attend_segment(query: Tensor, key: Tensor, value: Tensor, ahead: int | None,
 
 
 def _attend_span(query: Tensor, key: Tensor, value: Tensor, ahead: int, options: AttentionOptions) -> list[Tensor]:
-    """Every query sees the keys to the end of the span. A window limits only how far back it sees."""
+    """Let every query see the keys up to the end of the span. A window limits only how far back a query sees."""
     window, plain = options.window or len(key), options.softcap is None and options.sinks is None
     if plain and window >= len(key):
         return [_sdpa(query, key, value, None, options, causal=False)]
@@ -77,13 +77,13 @@ def _attend_causally(query: Tensor, key: Tensor, value: Tensor, options: Attenti
 
 
 def heads_first(tensor: Tensor) -> Tensor:
-    """The CPU kernel reads a head's values as if they were adjacent, without checking."""
+    """Return the tensor as [1, heads, tokens, dim]. The CPU kernel assumes, unchecked, that `dim` is contiguous."""
     return (tensor if tensor.stride(-1) == 1 else tensor.contiguous()).transpose(0, 1)[None]
 
 
 @functools.lru_cache(maxsize=16)
 def _causal_bias(keys: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """[_QUERY_BLOCK, keys]. Every block's mask is a view of its bottom right corner."""
+    """Return an additive mask of [_QUERY_BLOCK, keys]. Every block's mask is a view of its bottom right corner."""
     age = torch.arange(keys - _QUERY_BLOCK, keys, device=device)[:, None] - torch.arange(keys, device=device)
     hidden = (age < 0) | (age >= (window or keys))
     return torch.zeros(hidden.shape, dtype=dtype, device=device).masked_fill_(hidden, -torch.inf)
@@ -95,21 +95,16 @@ def _sdpa(
     if bias is not None and bias.is_cuda:
         bias = bias.clone()  # CUDA kernels want the start of a mask aligned
     q, k, v = map(heads_first, (query, key, value))
+    is_causal = causal and bias is None
+    is_gqa = query.shape[1] != key.shape[1]
     output = F.scaled_dot_product_attention(
-        q,
-        k,
-        v,
-        attn_mask=bias,
-        dropout_p=options.dropout,
-        is_causal=causal and bias is None,
-        scale=options.scale,
-        enable_gqa=query.shape[1] != key.shape[1],
+        q, k, v, attn_mask=bias, dropout_p=options.dropout, is_causal=is_causal, scale=options.scale, enable_gqa=is_gqa
     )
     return output[0].transpose(0, 1)
 
 
 def _written_out(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, options: AttentionOptions) -> Tensor:
-    """For soft caps and sinks, which no fused kernel takes."""
+    """Attend with materialized scores, for soft caps and sinks, which SDPA does not take."""
     heads = query.shape[1]
     scores = torch.einsum("qhd,khd->hqk", query.float(), repeat_heads(key, heads).float()) * options.scale
     if options.softcap is not None:

@@ -1,4 +1,4 @@
-"""Runs a plan's kernels, whose segments may see keys beyond their own: a shared prefix's, or another CP rank's.
+"""This module runs a plan's kernels, whose segments may also see a shared prefix's keys or another CP rank's.
 
 The keys are gathered for one block of segments at a time, and again in the backward pass, so no copy outlives its
 kernel call. Tensors are [tokens, heads, dim].
@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from app.batching.attention_plan import AttentionPlan, Call, Exchange
+from app.batching.attention_plan import AttentionPlan, Call
 from app.model.mixers.attention.kernels import Gradients, Kernel, WholeRow
 from app.model.mixers.context import AllToAll
 
@@ -19,21 +19,21 @@ from app.model.mixers.context import AllToAll
 @dataclass(frozen=True)
 class PlannedKernels:
     kernels: Sequence[Kernel]
-    """Their blocks tile the queries."""
+    """The kernels' blocks cover each query exactly once."""
     plan: AttentionPlan
     all_to_all: AllToAll | None
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
         """Return the output, and each kernel's log-sum-exp."""
-        keys, values = _with_received(key, value, self.plan.exchange, self.all_to_all)
+        keys, values = self._with_received(key, value)
         results = (k.forward(query[k.block.queries], *self._seen_by(k, keys, values)) for k in self.kernels)
         outputs, lses = zip(*results, strict=True)
-        return _joined(outputs, self.kernels, len(query)), lses
+        return self._joined(outputs, len(query)), lses
 
     def backward(
         self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lses: Sequence[Tensor]
     ) -> Gradients:
-        keys, values = _with_received(key, value, self.plan.exchange, self.all_to_all)
+        keys, values = self._with_received(key, value)
         # A shared key has a gradient from each sample. Summed in bf16, a thousand of them would be off by a third.
         sums = [tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in (keys, values) if self._gathers]
         d_queries, d_own_keys, d_own_values, d_sinks = [], [], [], []
@@ -49,11 +49,10 @@ class PlannedKernels:
             if found.sinks is not None:
                 d_sinks.append(found.sinks.float())
             del found  # before the next block's keys are gathered
-        d_keys, d_values = sums or (_joined(parts, self.kernels, len(key)) for parts in (d_own_keys, d_own_values))
-        if self.plan.exchange is not None:
-            d_keys, d_values = _with_returned(d_keys, d_values, key.dtype, self.plan.exchange, self.all_to_all)
+        d_keys, d_values = sums or (self._joined(parts, len(key)) for parts in (d_own_keys, d_own_values))
+        d_keys, d_values = self._with_returned(d_keys, d_values, key.dtype)
         d_sink = torch.stack(d_sinks).sum(dim=0) if d_sinks else None
-        return Gradients(_joined(d_queries, self.kernels, len(query)), d_keys, d_values, d_sink)
+        return Gradients(self._joined(d_queries, len(query)), d_keys, d_values, d_sink)
 
     @property
     def _gathers(self) -> bool:
@@ -85,38 +84,33 @@ class PlannedKernels:
         index = self._key_index(kernel)
         return keys.index_select(0, index), values.index_select(0, index)
 
+    def _joined(self, parts: Sequence[Tensor], tokens: int) -> Tensor:
+        """Join the kernels' results into one tensor, in the order of the queries."""
+        if len(parts) == 1:
+            return parts[0].contiguous()
+        whole = parts[0].new_empty(tokens, *parts[0].shape[1:])
+        for part, kernel in zip(parts, self.kernels, strict=True):
+            whole[kernel.block.queries] = part
+        return whole
 
-def _joined(parts: Sequence[Tensor], kernels: Sequence[Kernel], tokens: int) -> Tensor:
-    """Each block's rows, in the order of the queries."""
-    if len(parts) == 1:
-        return parts[0].contiguous()
-    whole = parts[0].new_empty(tokens, *parts[0].shape[1:])
-    for part, kernel in zip(parts, kernels, strict=True):
-        whole[kernel.block.queries] = part
-    return whole
+    def _with_received(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Return this rank's keys and values, followed by the ones that it needs from other CP ranks."""
+        if (exchange := self.plan.exchange) is None:
+            return key, value
+        assert self.all_to_all is not None
+        sent = torch.cat([tensor.index_select(0, exchange.send_index) for tensor in (key, value)], dim=-1)
+        received = self.all_to_all(sent, exchange.send_counts, exchange.receive_counts)
+        keys, values = received.split([key.shape[-1], value.shape[-1]], dim=-1)
+        return torch.cat([key, keys]), torch.cat([value, values])
 
-
-def _with_received(
-    key: Tensor, value: Tensor, exchange: Exchange | None, all_to_all: AllToAll | None
-) -> Sequence[Tensor]:
-    """The rank's own keys and values, followed by those of the other ranks that it needs."""
-    if exchange is None:
-        return key, value
-    assert all_to_all is not None
-    sent = torch.cat([tensor.index_select(0, exchange.send_index) for tensor in (key, value)], dim=-1)
-    received = all_to_all(sent, exchange.send_counts, exchange.receive_counts)
-    keys, values = received.split([key.shape[-1], value.shape[-1]], dim=-1)
-    return torch.cat([key, keys]), torch.cat([value, values])
-
-
-def _with_returned(
-    d_keys: Tensor, d_values: Tensor, dtype: torch.dtype, exchange: Exchange, all_to_all: AllToAll | None
-) -> tuple[Tensor, Tensor]:
-    """The gradients of the rank's own keys and values, with those from the ranks that they were sent to."""
-    assert all_to_all is not None
-    own = len(d_keys) - sum(exchange.receive_counts)
-    sent = torch.cat([d_keys[own:], d_values[own:]], dim=-1).to(dtype)
-    returned = all_to_all(sent, exchange.receive_counts, exchange.send_counts).float()
-    keys, values = returned.split([d_keys.shape[-1], d_values.shape[-1]], dim=-1)
-    index = exchange.send_index
-    return d_keys[:own].index_add_(0, index, keys), d_values[:own].index_add_(0, index, values)
+    def _with_returned(self, d_keys: Tensor, d_values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Return the gradients of this rank's keys and values, including what other CP ranks send back for them."""
+        if (exchange := self.plan.exchange) is None:
+            return d_keys, d_values
+        assert self.all_to_all is not None
+        own = len(d_keys) - sum(exchange.receive_counts)
+        sent = torch.cat([d_keys[own:], d_values[own:]], dim=-1).to(dtype)
+        returned = self.all_to_all(sent, exchange.receive_counts, exchange.send_counts).float()
+        keys, values = returned.split([d_keys.shape[-1], d_values.shape[-1]], dim=-1)
+        index = exchange.send_index
+        return d_keys[:own].index_add_(0, index, keys), d_values[:own].index_add_(0, index, values)

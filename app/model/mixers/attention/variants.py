@@ -1,4 +1,4 @@
-"""The CUDA kernels beside FlashAttention's own: for sinks, soft caps and wide heads, and FlexAttention's tree mask."""
+"""These kernels cover what FlashAttention lacks: attention sinks, soft caps, wide heads and a prefix tree's mask."""
 
 import functools
 from collections.abc import Callable
@@ -27,11 +27,11 @@ _SMALL_BACKWARD_BLOCKS = dict.fromkeys(("BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLO
 class WithSinks:
     """A sink is one more key, with a fixed score and a value of zero. So it only enlarges the softmax's denominator.
 
-    A kernel's backward pass rebuilds the weights from the log-sum-exp. Given the one with the sink, it is exact.
+    A kernel's backward pass rebuilds the weights from the log-sum-exp. If that includes the sink, it is exact.
     """
 
     kernel: Kernel
-    """One whose log-sum-exp is [..., heads, tokens]."""
+    """The wrapped kernel must return a log-sum-exp of [..., heads, tokens]."""
     sinks: Tensor
 
     @property
@@ -58,7 +58,7 @@ def _by_token(values: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Differentiated:
-    """A fused function that only autograd can differentiate. The backward pass calls it once more."""
+    """This kernel wraps a fused function that only autograd can differentiate, so the backward pass reruns it."""
 
     block: Block
     attend: Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -76,7 +76,7 @@ class Differentiated:
 
 
 def wide_heads(call: Call, scale: float) -> Kernel:
-    """SDPA's memory-efficient kernel, which takes any head size, and many segments in one call."""
+    """Return SDPA's memory-efficient kernel, which takes any head size, and many segments in one call."""
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         key, value = repeat_heads(key, query.shape[1]), repeat_heads(value, query.shape[1])
@@ -87,7 +87,7 @@ def wide_heads(call: Call, scale: float) -> Kernel:
 
 
 def flex(block: Call | WholeRow, mask: BlockMask, options: AttentionOptions) -> Kernel:
-    """FlexAttention, which takes a soft cap and any mask. It is fused only when compiled, which needs a GPU."""
+    """Return FlexAttention, which takes a soft cap and any mask. It is fused only when compiled, which needs a GPU."""
     cap = None if options.softcap is None else _cap(options.softcap)
     settings = {"score_mod": cap, "block_mask": mask, "scale": options.scale, "enable_gqa": True}
 
@@ -107,9 +107,9 @@ def _flex_blocks(query: Tensor) -> dict[str, int] | None:
 
 
 def tree_mask(plan: AttentionPlan, positions: Tensor, window: int | None) -> BlockMask:
-    """Return the mask of a causal plan that has all of its keys, over the tokens as they lie.
+    """Return the mask of a causal plan whose keys are all on this rank, over the tokens in their stored order.
 
-    They lie in depth-first order, so the queries that see a key are one run: from the key to the end of its subtree.
+    That order is depth-first, so the queries that see a key are one run: from the key to the end of its subtree.
     """
     segment_ends = np.repeat(np.cumsum(plan.query_lengths), plan.key_lengths)
     ends = moved(torch.from_numpy(segment_ends), positions.device)
@@ -123,7 +123,7 @@ def tree_mask(plan: AttentionPlan, positions: Tensor, window: int | None) -> Blo
 
 
 def call_mask(call: Call, window: int | None) -> BlockMask:
-    """Each query sees one run of the call's keys."""
+    """Return the mask of a call, in which each query sees one contiguous run of the call's keys."""
     place = torch.arange(call.query_count, device=call.cu_keys.device)
     segment = torch.bucketize(place, call.cu_queries[1:].long(), right=True)
     first, end = call.cu_keys[segment].long(), call.cu_keys[segment + 1].long()

@@ -1,0 +1,1 @@
+"""`spanloom convert` turns a TRL, Axolotl or LLaMA-Factory config into a recipe."""

@@ -1,0 +1,1 @@
+"""This package generates answers from a model, and scores them with task metrics."""

@@ -1,0 +1,1 @@
+"""This package handles the towers of image-text and audio models."""

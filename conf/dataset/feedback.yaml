@@ -1,0 +1,2 @@
+# Answers that are each labelled desirable or not, for objective=kto. Set dataset.path.
+kind: feedback

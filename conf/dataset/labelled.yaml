@@ -1,0 +1,2 @@
+# Texts or conversations with a class, for objective=classify. Set dataset.path.
+kind: labelled

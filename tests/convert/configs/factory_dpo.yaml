@@ -1,0 +1,15 @@
+model_name_or_path: base
+stage: dpo
+do_train: true
+lora_rank: 2
+lora_target: all
+pref_beta: 0.3
+pref_loss: sigmoid
+dataset: ranked
+dataset_dir: data
+template: qwen
+output_dir: runs/factory-dpo
+per_device_train_batch_size: 2
+gradient_accumulation_steps: 4
+learning_rate: 5.0e-6
+num_train_epochs: 1
