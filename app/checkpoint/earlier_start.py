@@ -1,10 +1,9 @@
-"""A run's folder keeps what its first start settled: the settings that were left open, and the adapter it began from.
+"""A run's folder keeps what its first start settled: the settings left open, and its adapter and tokenizer.
 
 This module imports no torch, since a command needs it before its config is validated.
 """
 
 import re
-import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,16 +11,16 @@ from typing import Any, TypeVar
 from app import migrations
 from app.checkpoint.outputs import Outputs
 from app.checkpoint.ownership import is_own_export
-from app.config import Config, DatasetConfig, ExportConfig, ModelConfig
+from app.config import Config, DatasetConfig, ExportConfig, ModelConfig, ObjectiveConfig
 from app.config.batches import longest_allowed
-from app.files import published_folder, remove
+from app.config.schema import revision_setting
 from app.messages import UserError, say
 
 T = TypeVar("T", bound=Any)
 
-START_ADAPTER = "start_adapter"
-_ORIGIN = "origin.txt"
-_ADAPTER_FILES = ("adapter_*", "spanloom_*", "*token*", "chat_template*", "vocab.*", "merges.txt")
+START_ADAPTER, START_TOKENIZER = "start_adapter", "start_tokenizer"
+ORIGIN = "origin.txt"
+"""In the run's copy of an adapter or a tokenizer, this file names the folder that was copied."""
 
 
 def resumes(output_dir: str | Path) -> bool:
@@ -41,6 +40,8 @@ def open_run(run: str) -> tuple[Outputs, Config]:
         config = with_adapter_in(config, copy)
     elif config.lora.start_from is not None and not Path(config.lora.start_from).expanduser().exists():
         raise UserError(f"The run continued the adapter in {config.lora.start_from}, which is gone. Copy it to {copy}.")
+    if config.model.tokenizer is not None and (outputs.folder / START_TOKENIZER / ORIGIN).exists():
+        config = _with_tokenizer_in(config, outputs.folder / START_TOKENIZER)
     return outputs, config
 
 
@@ -54,6 +55,7 @@ def with_earlier_settings(config: Config) -> Config:
     return replace(
         config,
         model=_earlier_model(config.model, saved.model),
+        objective=_earlier_objective(config.objective, saved.objective),
         dataset=_earlier_dataset(config, saved.dataset),
         checkpoint=_filled(config.checkpoint, saved.checkpoint, "keep", "keep_best"),
         export=saved.export if config.export == ExportConfig() else config.export,
@@ -68,11 +70,26 @@ def _earlier_model(model: ModelConfig, saved: ModelConfig) -> ModelConfig:
     if _is_commit(commit) and model.tokenizer is not None:
         given, _, revision = model.tokenizer.partition("@")
         model = replace(model, tokenizer=saved.tokenizer) if given == name and not _is_commit(revision) else model
-    if model.name_or_path != saved.name_or_path or not _is_commit(saved.revision) or _is_commit(model.revision):
+    if model.name_or_path != saved.name_or_path:
         return model
-    if model.revision is not None:
-        say(f"The run stays at the commit {saved.revision} of its base, wherever {model.revision} is now.")
-    return replace(model, revision=saved.revision)
+    return replace(model, revision=_earlier_revision(model.revision, saved.revision, "base"))
+
+
+def _earlier_objective(objective: ObjectiveConfig, saved: ObjectiveConfig) -> ObjectiveConfig:
+    """Stay at the hub commit of each frozen model, such as a teacher."""
+    options = dict(objective.options)
+    for name, value in objective.options.items():
+        if (key := revision_setting(name)) in saved.options and value == saved.options.get(name):
+            options[key] = _earlier_revision(options.get(key), saved.options[key], name)
+    return replace(objective, options=options)
+
+
+def _earlier_revision(given: str | None, saved: str | None, model: str) -> str | None:
+    if not _is_commit(saved) or _is_commit(given):
+        return given
+    if given is not None:
+        say(f"The run stays at the commit {saved} of its {model}, wherever {given} is now.")
+    return saved
 
 
 def _earlier_dataset(config: Config, saved: DatasetConfig) -> DatasetConfig:
@@ -84,19 +101,32 @@ def _earlier_dataset(config: Config, saved: DatasetConfig) -> DatasetConfig:
     return replace(dataset, columns=_filled(dataset.columns, saved.columns, "weight"))
 
 
-def with_kept_adapter(config: Config) -> Config:
-    """Where a resumed run names the adapter that it began from, take the run's own copy. The original may be gone."""
-    copy = Path(config.output_dir).expanduser().absolute() / START_ADAPTER
-    if not (copy / _ORIGIN).exists() or (saved := _earlier_config(config)) is None:
+def with_kept_copies(config: Config) -> Config:
+    """Where a resumed run names the adapter or tokenizer that it began from, take its own copy, as that may be gone."""
+    if (saved := _earlier_config(config)) is None:
         return config
+    run = Path(config.output_dir).expanduser().absolute()
+    if _is_copy_of(run / START_TOKENIZER, config.model.tokenizer, saved.model.tokenizer):
+        config = _with_tokenizer_in(config, run / START_TOKENIZER)
     named = config.lora.start_from or config.model.name_or_path
-    known = [(copy / _ORIGIN).read_text(encoding="utf-8"), saved.lora.start_from or copy]
-    if Path(named).expanduser().resolve() not in [Path(path).expanduser().resolve() for path in known]:
+    if not _is_copy_of(run / START_ADAPTER, named, saved.lora.start_from):
         return config
     if config.lora.start_from is None:
         model = replace(config.model, name_or_path=saved.model.name_or_path)
         config = replace(config, model=model, lora=replace(config.lora, start_from=named))
-    return with_adapter_in(config, copy)
+    return with_adapter_in(config, run / START_ADAPTER)
+
+
+def _is_copy_of(copy: Path, named: str | None, saved: str | None) -> bool:
+    """`saved` is the folder in config.yaml, which after a resume is the copy in the place that the run then had."""
+    if named is None or not (copy / ORIGIN).exists():
+        return False
+    known = [(copy / ORIGIN).read_text(encoding="utf-8"), saved or copy]
+    return Path(named).expanduser().resolve() in [Path(path).expanduser().resolve() for path in known]
+
+
+def _with_tokenizer_in(config: Config, folder: Path) -> Config:
+    return replace(config, model=replace(config.model, tokenizer=str(folder)))
 
 
 def with_adapter_in(config: Config, folder: Path) -> Config:
@@ -110,24 +140,6 @@ def with_adapter_in(config: Config, folder: Path) -> Config:
     return replace(config, model=model, dataset=dataset, lora=replace(config.lora, start_from=str(folder)))
 
 
-def keep_start_adapter(start_from: str, outputs: Outputs) -> None:
-    """Copy the adapter that the run continues into its folder, without any checkpoint or model that lies beside it."""
-    origin, copy = Path(start_from).expanduser().resolve(), outputs.folder / START_ADAPTER
-    if origin == copy.resolve():
-        return
-    if copy.exists() and not (copy / _ORIGIN).exists():
-        raise UserError(f"This run would write {copy}, which is not from Spanloom. Move it, or set another output_dir.")
-    try:
-        if copy.exists():
-            remove(copy)
-        with published_folder(copy) as partial:
-            for file in {file for pattern in _ADAPTER_FILES for file in origin.glob(pattern) if file.is_file()}:
-                shutil.copyfile(file, partial / file.name)
-            (partial / _ORIGIN).write_text(str(origin), encoding="utf-8")
-    except OSError as error:
-        raise UserError(f"Could not copy the adapter in {origin} to {copy}: {error.strerror}.") from None
-
-
 def _earlier_config(config: Config) -> Config | None:
     outputs = Outputs(Path(config.output_dir).expanduser())
     return outputs.saved_config() if resumes(outputs.folder) and outputs.config.exists() else None
@@ -137,5 +149,5 @@ def _filled(section: T, saved: T, *keys: str) -> T:
     return replace(section, **{key: getattr(saved, key) for key in keys if getattr(section, key) is None})
 
 
-def _is_commit(revision: str | None) -> bool:
-    return re.fullmatch(r"[0-9a-f]{40}", revision or "") is not None
+def _is_commit(revision: object) -> bool:
+    return re.fullmatch(r"[0-9a-f]{40}", str(revision)) is not None

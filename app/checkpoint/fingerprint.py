@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -14,6 +14,7 @@ from app import migrations
 from app.config import Config, EvaluationConfig, LoraConfig, ModelConfig
 from app.config.monitor import Monitor
 from app.config.resolved import ResolvedConfig
+from app.config.schema import revision_setting
 from app.config.scores import metric_name
 from app.config.sources import DataSources
 from app.data.corpus import Corpus
@@ -146,18 +147,18 @@ def _without_revisions(facts: Facts) -> Facts:
 
 def fingerprint_run(
     config: ResolvedConfig,
-    models: Sequence[ModelDescription],
+    trained: ModelDescription,
+    frozen: Mapping[str, ModelDescription],
     objective_settings: Facts,
     monitor: Monitor,
     tokenizer: PreTrainedTokenizerBase,
     data: Data,
     rows: tuple[int, ...],
 ) -> RunFingerprint:
-    """`models` are the trained one and any frozen ones. The embeddings in `rows` train beside an adapter."""
-    base, lora = models[0].source, config.model.lora or LoraConfig()
-    weights, *frozen = (weight_files(own.source) for own in models)
+    """`frozen` has the objective's frozen models. The embeddings in `rows` train beside an adapter."""
+    base, lora = trained.source, config.model.lora or LoraConfig()
     model = {
-        **_base_facts(weights, lora.start_from, tokenizer),
+        **_base_facts(weight_files(base), lora.start_from, tokenizer),
         Digest.trained_tokens: _digest(rows),
         "model.random_init": base.random_init,
         "objective.name": config.objective.name,
@@ -168,7 +169,7 @@ def fingerprint_run(
         "model.freeze": sorted(base.freeze),
         "model.special_tokens": sorted(base.special_tokens),
         "model.train_vision": base.train_vision,
-        _READS_IMAGES: models[0].reads_images,
+        _READS_IMAGES: trained.reads_images,
         "lora.experts": lora.experts,
         "lora.rank": lora.rank,
         "lora.alpha": lora.alpha,
@@ -178,12 +179,15 @@ def fingerprint_run(
     model |= {"lora.use_rslora": own.use_rslora, "lora.use_dora": own.use_dora}
     model["lora.modules_to_save"] = sorted(own.modules_to_save)
     if frozen:
-        model[Digest.frozen_models] = _digest(list(map(file_digests, frozen)))
-        model[Digest.frozen_settings] = _digest([(_architecture(own.source), own.given.quantize) for own in models[1:]])
-    if (head := models[0].score_head) is not None:
+        others = [other.source for other in frozen.values()]
+        model[Digest.frozen_models] = _digest([file_digests(weight_files(other)) for other in others])
+        model[Digest.frozen_settings] = _digest([(_architecture(other), other.quantize) for other in others])
+    if (head := trained.score_head) is not None:
         model |= {_LABELS: head.labels, _SCORE_HEAD: [head.pad_id, head.is_new]}
     given = config.objective
     objective = {"name": given.name, "balance_weight": given.balance_weight} | given.options | objective_settings
+    for key in (*frozen, *map(revision_setting, frozen)):  # these say only where a frozen model is
+        objective.pop(key, None)
     optimizer = {key: value for key, value in asdict(config.optimizer).items() if f"optimizer.{key}" not in model}
     tuning = _flat("optimizer", optimizer) | _flat("objective", objective)
     tuning |= {"train.precision": config.model.precision, "lora.dropout": lora.dropout or 0.0}

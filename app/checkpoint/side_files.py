@@ -74,6 +74,14 @@ def copy_model_files(base: ModelConfig, folder: Path) -> None:
             shutil.copyfile(path, folder / path.name)
 
 
+def copy_tokenizer_files(source: Path, folder: Path) -> None:
+    for path in _files(source):
+        if _OF_TOKENIZER.fullmatch(path.name):
+            shutil.copyfile(path, folder / path.name)
+    if (source / _TEMPLATES).is_dir():
+        shutil.copytree(source / _TEMPLATES, folder / _TEMPLATES, copy_function=shutil.copyfile)
+
+
 def write_processor(base: ModelConfig, options: Mapping[str, Any], folder: Path) -> None:
     """Write the base's processor with `dataset.image_options`, so that the export sees images as the run did."""
     if options:
@@ -210,12 +218,7 @@ def _write_generation_config(
 
 def write_tokenizer(base: ModelConfig, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     """Write the base's tokenizer, or `model.tokenizer`, with any new tokens and the template that was trained."""
-    source = tokenizer_folder(*tokenizer_source(base))
-    for path in _files(source):
-        if _OF_TOKENIZER.fullmatch(path.name):
-            shutil.copyfile(path, folder / path.name)
-    if (source / _TEMPLATES).is_dir():
-        shutil.copytree(source / _TEMPLATES, folder / _TEMPLATES, copy_function=shutil.copyfile)
+    copy_tokenizer_files(tokenizer_folder(*tokenizer_source(base)), folder)
     if not (folder / "tokenizer.json").exists():
         tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
     if base.tokenizer is not None:  # its class may have been inferred from its own model's type

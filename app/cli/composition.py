@@ -9,7 +9,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from app.checkpoint.earlier_start import with_earlier_settings, with_kept_adapter
+from app.checkpoint.earlier_start import with_earlier_settings, with_kept_copies
 from app.cli.arguments import flags_last, quoted, require_no_trainer_flags
 from app.cli.catalogue import CONF, defaults, group_keys, preset_models, register, require_known
 from app.config import Config
@@ -33,7 +33,7 @@ def as_given(config: Config, overrides: Sequence[str]) -> Config:
 
 
 def resuming(config: Config, overrides: Sequence[str]) -> Config:
-    return with_earlier_settings(with_kept_adapter(config))
+    return with_earlier_settings(with_kept_copies(config))
 
 
 def to_config(composed: DictConfig, overrides: Sequence[str] = (), complete: Completion = resuming) -> Config:

@@ -6,7 +6,7 @@ from typing import Any
 
 from app.config import Config, DatasetConfig, DatasetKind, EvaluationConfig, ModelConfig, ObjectiveConfig
 from app.config.conversion import flat_values, is_under, typed
-from app.config.schema import RECORDS_GENERATED_IN_TRAINING
+from app.config.schema import RECORDS_GENERATED_IN_TRAINING, revision_setting
 from app.config.scores import PATTERN_METRICS
 from app.config.sources import DataSources, overridden
 from app.messages import UserError, say
@@ -90,7 +90,10 @@ def _objective(given: ObjectiveConfig, run: ObjectiveConfig, named: Collection[s
             say("The run's objective needs pairs, so these records are scored with objective=sft.")
             return given
     weight = given.balance_weight if "objective.balance_weight" in named else run.balance_weight
-    return replace(run, balance_weight=weight, options=run.options | given.options)
+    # The run's commit of a frozen model, such as its teacher, does not apply to another model.
+    stale = {revision_setting(key) for key, value in given.options.items() if value != run.options.get(key)}
+    kept = {key: value for key, value in run.options.items() if key not in stale}
+    return replace(run, balance_weight=weight, options=kept | given.options)
 
 
 def _evaluation(

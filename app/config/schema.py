@@ -315,6 +315,11 @@ class ObjectiveConfig:
     options: dict[str, Any] = field(default_factory=dict)
 
 
+def revision_setting(frozen_model: str) -> str:
+    """Return the objective's setting for the hub revision of a frozen model, such as `teacher_revision`."""
+    return f"{frozen_model}_revision"
+
+
 @dataclass
 class OptimizerConfig:
     lr: float = 2e-5

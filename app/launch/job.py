@@ -113,9 +113,10 @@ def fingerprint_job(job: Job) -> RunFingerprint:
         say(f"{base.name_or_path} is in {quantized.name}. It is dequantized as it is read, and exported unquantized.")
     if (config.topology.sharded or base.quantize) and (reason := why_loaded_whole(base, job.model.config, files)):
         warn(f"Each rank first builds the whole model in host memory, because {reason}.")
-    models, rows = [job.model, *job.frozen_models.values()], job.tokens.trained_beside(config.model.lora)
-    settings = job.objective.built_from.options
-    fingerprint = fingerprint_run(config, models, settings, job.monitor, job.tokenizer, job.data, rows)
+    settings, rows = job.objective.built_from.options, job.tokens.trained_beside(config.model.lora)
+    fingerprint = fingerprint_run(
+        config, job.model, job.frozen_models, settings, job.monitor, job.tokenizer, job.data, rows
+    )
     if (adapter := config.given.lora.start_from) is not None:
         fingerprint.require_base_of(adapter, base)
     return fingerprint

@@ -10,11 +10,12 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from app.checkpoint.earlier_start import keep_start_adapter, with_earlier_settings
+from app.checkpoint.earlier_start import with_earlier_settings
 from app.checkpoint.fingerprint import RunFingerprint
 from app.checkpoint.outputs import Outputs
 from app.checkpoint.pins import pinned
 from app.checkpoint.resume import Finished, StartState, find_start
+from app.checkpoint.start_copies import keep_start_copies
 from app.config import Config
 from app.config.resolved import resolve
 from app.launch.cluster import locate
@@ -114,8 +115,7 @@ def _say_results(job: Job, outputs: Outputs) -> None:
 def _reporting(job: Job, start: StartState, device: Device, began: float, sweep: str | None) -> Iterator[None]:
     """Save and print the resolved config, and follow the run's metrics for its logger, its report and its time."""
     config = job.as_config(start.execution)
-    if config.lora.start_from is not None:
-        keep_start_adapter(config.lora.start_from, start.outputs)
+    keep_start_copies(config, start.outputs.folder)
     start.outputs.begin(config, start.progress.step)
     say(
         f"Training {config.model.name_or_path} for {start.run.steps} steps: {config.collator.layout}, "

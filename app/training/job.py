@@ -19,6 +19,7 @@ from app.config import CollatorConfig, Config, Layout, Mode, ModelConfig, Object
 from app.config.execution import Execution, MemorySettings
 from app.config.monitor import Monitor
 from app.config.resolved import ModelSpec, ResolvedConfig
+from app.config.schema import revision_setting
 from app.data.dataset import Data
 from app.data.images.image import ImageRef
 from app.data.images.processor import ImageProcessor
@@ -140,7 +141,13 @@ class Job(Setup):
         evaluation = config.evaluation
         if self.monitor != Monitor.of(evaluation):
             evaluation = replace(evaluation, mode=Mode.max if self.monitor.maximized else Mode.min)
-        return replace(config, dataset=dataset, objective=self.objective.built_from, evaluation=evaluation)
+        return replace(config, dataset=dataset, objective=self._objective_as_run(), evaluation=evaluation)
+
+    def _objective_as_run(self) -> ObjectiveConfig:
+        """Record the hub commit of each frozen model for which the objective has a revision setting."""
+        given = self.objective.built_from
+        commits = {revision_setting(name): model.source.revision for name, model in self.frozen_models.items()}
+        return replace(given, options={key: commits.get(key, value) for key, value in given.options.items()})
 
 
 @dataclass(frozen=True)

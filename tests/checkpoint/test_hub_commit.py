@@ -1,4 +1,4 @@
-"""A run reads its base and its tokenizer from the commits that it began with, whatever the hub gets later."""
+"""A run reads its base, tokenizer and teacher from the commits that it began with, whatever the hub gets later."""
 
 import json
 from unittest import mock
@@ -8,6 +8,7 @@ import torch
 
 from app import api
 from app.checkpoint.export import Exporter
+from app.checkpoint.outputs import Outputs
 from app.config import ModelConfig
 from app.model.description import ModelDescription
 from tests.checkpoint.test_export import tensors
@@ -64,6 +65,31 @@ def test_a_new_commit_changes_no_export_resume_or_evaluation(tmp_path, hub, own_
     torch.testing.assert_close(tensors(tmp_path / "export"), tensors(run / "model"), rtol=0, atol=0)
     evaluate(tmp_path / "scores", f"export.run={run}")
     assert metrics(tmp_path / "scores")[1][-1]["eval_loss"] == pytest.approx(metrics(run)[1][-1]["eval_loss"], rel=1e-5)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("revision", ["", "objective.teacher_revision=main"])
+def test_a_teacher_stays_at_its_commit(tmp_path, hub, revision, capsys):
+    teacher, other = "someone/teacher", "someone/other"
+    hub.commit(files(save_tiny(tmp_path / "base")), MODEL)
+    commit = hub.commit(files(save_tiny(tmp_path / "teacher", "llama")), teacher)
+    settings = f"{SETTINGS} objective=distill optimizer.schedule=constant checkpoint.keep_best=true train.eval_every=1"
+    train(tmp_path / "unbroken", settings, f"objective.teacher={teacher} train.max_steps=3")
+    train(run := tmp_path / "run", settings, f"objective.teacher={teacher} train.max_steps=1", revision)
+    assert Outputs(run).saved_config().objective.options["teacher_revision"] == commit
+
+    later = files(save_tiny(tmp_path / "later", "llama", initializer_range=0.2))
+    hub.commit(later, teacher)
+    hub.commit(later, other)
+    train(run, settings, f"objective.teacher={teacher} train.max_steps=2", revision)
+    last = metrics(run)[1][-1]["eval_loss"]
+    assert evaluate(tmp_path / "same", f"export.run={run}").metrics["eval_loss"] == pytest.approx(last, rel=1e-5)
+    with_other = evaluate(tmp_path / "other", f"export.run={run} objective.teacher={other}").metrics["eval_loss"]
+    assert with_other > 2 * last
+
+    train(run, settings, f"objective.teacher={tmp_path / 'teacher'} train.max_steps=3")  # the same weights, moved
+    torch.testing.assert_close(tensors(run / "model"), tensors(tmp_path / "unbroken" / "model"), rtol=0, atol=0)
+    assert "keep_best starts again" not in "".join(capsys.readouterr())
 
 
 @pytest.mark.long

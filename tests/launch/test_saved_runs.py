@@ -9,7 +9,18 @@ from omegaconf import OmegaConf
 
 from app import api
 from app.messages import UserError
-from tests.helpers import ORDERS, chat, evaluate, exported, metrics, read_lines, save_tiny, train, write_lines
+from tests.helpers import (
+    ORDERS,
+    chat,
+    evaluate,
+    exported,
+    metrics,
+    read_lines,
+    save_tiny,
+    tiny_tokenizer,
+    train,
+    write_lines,
+)
 
 pytestmark = pytest.mark.shortcuts
 SHORT = "train.show_answers=0 train.batch_size=2 optimizer.lr=1e-2"
@@ -120,6 +131,35 @@ def test_a_run_outlives_the_adapter_that_it_began_from(tmp_path, qwen):
     torch.testing.assert_close(exported(tmp_path / "exported"), weights, rtol=0, atol=0)
     train(out, dpo, "train.epochs=4")
     torch.testing.assert_close(exported(out / "model"), exported(tmp_path / "unbroken/model"), rtol=0, atol=0)
+
+
+@pytest.mark.long
+def test_a_run_outlives_its_tokenizer_folder(tmp_path, qwen):
+    tiny_tokenizer("appending").save_pretrained(tokenizer := tmp_path / "tokenizer")
+    original = {path.name: path.read_bytes() for path in tokenizer.iterdir()}
+    (tokenizer / "tokens.bin").write_text("This is no part of the tokenizer.")
+    base = f"""model.name_or_path={qwen} dataset.path={ORDERS} dataset.split=train[:8] dataset.eval_split=train[-2:]
+        optimizer.schedule=constant {SHORT}"""
+    settings = f"{base} model.tokenizer={tokenizer}"
+    train(tmp_path / "unbroken", settings, "train.max_steps=3")
+    train(out := tmp_path / "run", settings, "train.max_steps=1")
+    assert not (out / "start_tokenizer" / "tokens.bin").exists()
+
+    tiny_tokenizer(metaspace=True).save_pretrained(tokenizer)
+    train(out, settings, "train.max_steps=2")
+    shutil.rmtree(tokenizer)
+    out = out.rename(tmp_path / "moved")
+    last = metrics(out)[1][-1]
+    assert scores(evaluate(tmp_path / "scored", f"export.run={out}").metrics) == pytest.approx(scores(last))
+    api.export([f"export.run={out}", f"output_dir={tmp_path / 'exported'}"])
+    assert {name: (tmp_path / "exported" / name).read_bytes() for name in original} == original
+    train(out, settings, "train.max_steps=3")
+    torch.testing.assert_close(exported(out / "model"), exported(tmp_path / "unbroken/model"), rtol=0, atol=0)
+
+    for folder in ("checkpoints", "model"):
+        shutil.rmtree(out / folder)
+    train(out, base, "train.max_steps=1")
+    assert not (out / "start_tokenizer").exists()
 
 
 @pytest.mark.long
